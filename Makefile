@@ -1,0 +1,57 @@
+# Every target sets up what it needs, from uv.lock. Only Python 3.11 to 3.13 and make are required.
+PYTHON ?= python3
+UV_VERSION := 0.14.0
+ARGS ?= tflite --int8
+
+UV := .venv-uv/bin/uv
+SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --python $(PYTHON) --extra hub
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: export test test-pi test-hub test-install test-browser examples lint bench setup clean
+
+export: setup
+	$(BIN)/attn-export $(ARGS)
+
+test: setup .venv-tflite-runtime/ready
+	$(PYTEST) -n 2 --dist loadfile
+
+test-pi: setup
+	$(PYTEST) -n 2 -m pi
+
+test-hub test-install test-browser: test-%: setup
+	$(PYTEST) -m $*
+
+examples: setup
+	$(BIN)/python examples/keras_classifier.py build/classifier
+	$(BIN)/attn-export onnx sentence-transformers/all-MiniLM-L6-v2 --int8 --calibration README.md --out build/minilm
+	$(BIN)/python examples/semantic_search.py build/minilm examples/sentences.txt "my board will not start"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup .venv-tflite-runtime/ready
+	$(SYNC) --group bench
+	$(BIN)/python -m benchmarks $(SUITES)
+
+setup: $(UV)
+	@$(SYNC)
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv==$(UV_VERSION)
+
+# tflite-runtime 2.14 needs numpy 1, and has wheels only for Linux and Python up to 3.11.
+.venv-tflite-runtime/ready: tests/tflite-runtime.txt | $(UV)
+ifeq ($(shell uname),Linux)
+	$(UV) venv --quiet --clear --python 3.11 $(@D)
+	$(UV) pip install --quiet --python $(@D) --requirement $<
+endif
+	@mkdir -p $(@D) && touch $@
+
+clean:
+	rm -rf .venv .venv-uv .venv-tflite-runtime build

@@ -1,0 +1,3 @@
+from attn_export.cli import main
+
+main()

@@ -1,0 +1,224 @@
+"""The `attn-export` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+from dataclasses import asdict
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from attn_export.emulation.systems import BOARDS, SYSTEMS
+from attn_runtime import __version__, display, runtimes
+from attn_runtime.errors import FAILED, PASSED, AttnError, errors_as_exit_status
+
+app = typer.Typer(
+    help="Export Keras attention to TFLite and ONNX, and prove that the file still matches.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Board = Enum("Board", {name: name for name in BOARDS})  # type: ignore[misc]
+System = Enum("System", {name: name for name in SYSTEMS})  # type: ignore[misc]
+Runtime = Enum("Runtime", {name: name for name in runtimes.MODULES})  # type: ignore[misc]
+
+BundlePath = Annotated[Path, Argument(help="The bundle's folder.", show_default=False)]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+RuntimeName = Annotated[Runtime | None, Option(help="The interpreter to use.")]
+Threads = Annotated[int | None, Option(help="Default: the cores, up to 4.")]
+VariantName = Annotated[str | None, Option(help="The model file to use, if the bundle has several.")]
+OriginalSource = Annotated[str | None, Option(help="The original, if it has moved or is Python code.")]
+_SOURCE_HELP = (
+    "A .keras, .h5, .weights.h5, .npz or .safetensors file, file.py:function, or a Hugging Face id or "
+    "folder. Default: an untrained example layer."
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"attn-export {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _lengths(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.split(",")]
+    except ValueError:
+        raise AttnError(f"--seq-len is {text!r}; expected whole numbers, such as 128 or 16,32,64.") from None
+
+
+def _value(choice: Enum | None) -> Any:
+    return choice and choice.value
+
+
+@app.command("onnx", help="Export a verified ONNX bundle.")
+@app.command("tflite", help="Export a verified TFLite bundle.")
+def _export(
+    context: typer.Context,
+    source: Annotated[str | None, Argument(help=_SOURCE_HELP, show_default=False)] = None,
+    int8: Annotated[bool, Option("--int8", help="int8 projections: the one to use on a Pi.")] = False,
+    fp16: Annotated[bool, Option("--fp16", help="16-bit weights, float arithmetic.")] = False,
+    int4: Annotated[bool, Option("--int4", help="4-bit weights: smallest, least accurate.")] = False,
+    integer_only: Annotated[
+        bool, Option("--integer-only", help="One layer with int8 input and output.")
+    ] = False,
+    out: Annotated[Path | None, Option(help="The bundle's folder. Default: under models/.")] = None,
+    calibration: Annotated[
+        Path | None, Option(help="Typical inputs: .npy, .npz, a folder of them, or text.")
+    ] = None,
+    heads: Annotated[int | None, Option(help="Attention heads. Needed for files of weights.")] = None,
+    d_model: Annotated[int | None, Option(help="The example layer's width. Default: 512.")] = None,
+    batch: Annotated[int | None, Option(help="Rows per call. Default: 2 for a layer, 1 for a model.")] = None,
+    seq_len: Annotated[
+        str | None, Option(metavar="N[,N...]", help="One static graph for each length.")
+    ] = None,
+    seed: Annotated[int, Option(help="Seeds the example's weights and all sampling.")] = 0,
+    layer: Annotated[
+        str | None, Option(metavar="NAME_OR_INDEX", help="Export this attention layer alone.")
+    ] = None,
+    padding_mask: Annotated[bool, Option("--padding-mask", help="Add a mask input; 1 keeps.")] = False,
+    causal: Annotated[bool, Option("--causal", help="No token sees later ones.")] = False,
+    attention_weights: Annotated[bool, Option(help="A single layer also returns its attention maps.")] = True,
+    min_snr: Annotated[
+        float | None, Option(metavar="DB", help="The parity threshold. Default for int8: 25.")
+    ] = None,
+    target: Annotated[Board | None, Option(help="Use the int8 recipe that suits this board.")] = None,
+    variants: Annotated[
+        bool, Option("--variants", help="Add other files for `attn-runtime tune` to try.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    flags = {"int8": int8, "fp16": fp16, "int4": int4, "integer-only": integer_only}
+    precisions = [name for name, given in flags.items() if given] or ["float32"]
+    if len(precisions) > 1:
+        raise AttnError(f"got --{' and --'.join(precisions)}; expected one precision. Export once for each.")
+    from attn_export.api import export
+    from attn_export.result import ParityError, result_text
+
+    try:
+        result = export(
+            source,
+            progress=True,
+            format=context.info_name,
+            precision=precisions[0],
+            out=out,
+            calibration=calibration,
+            heads=heads,
+            d_model=d_model,
+            batch=batch,
+            seq_len=_lengths(seq_len),
+            seed=seed,
+            layer=layer,
+            padding_mask=padding_mask,
+            causal=causal,
+            attention_weights=attention_weights,
+            min_snr=min_snr,
+            target=_value(target),
+            variants=variants,
+        )
+    except ParityError as error:
+        display.show(error.result, result_text, as_json)
+        raise
+    display.show(result, result_text, as_json)
+
+
+@app.command()
+def check(
+    bundle: BundlePath,
+    emulate: Annotated[Board | None, Option(help="Run under qemu, with the real ARM wheels.")] = None,
+    system: Annotated[System | None, Option("--os", help="The emulated system. Default: bookworm.")] = None,
+    data: Annotated[Path | None, Option(help="Compare with the original on these new samples.")] = None,
+    source: OriginalSource = None,
+    runtime: RuntimeName = None,
+    threads: Threads = None,
+    variant: VariantName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a bundle against its original, here or on an emulated Pi."""
+    if (emulate and (data or threads)) or (system and not emulate) or (source and not data):
+        raise AttnError(
+            "--os needs --emulate, --source needs --data, and --emulate takes neither --data nor --threads."
+        )
+    if emulate:
+        from attn_export.emulation.guest import check_emulated
+
+        results = check_emulated(
+            bundle, emulate.value, _value(system) or "bookworm", _value(runtime), variant
+        )
+        passed = all(result.passed for result in results)
+        report = {"passed": passed, "emulated": list(map(asdict, results))}
+        print(json.dumps(report, indent=1) if as_json else "\n".join(map(display.check_text, results)))
+    else:
+        import attn_export
+        import attn_runtime
+
+        loading = {"runtime": _value(runtime), "threads": threads, "variant": variant}
+        result = (
+            attn_export.check_data(bundle, data, source=source, **loading)
+            if data
+            else attn_runtime.check(bundle, **loading)
+        )
+        display.show(result, display.check_text, as_json)
+        passed = result.passed
+    raise typer.Exit(PASSED if passed else FAILED)
+
+
+@app.command()
+def bench(
+    bundle: BundlePath,
+    seconds: Annotated[float, Option(help="Time spent measuring.")] = 2.0,
+    runtime: RuntimeName = None,
+    threads: Threads = None,
+    variant: VariantName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a bundle's latency and memory on this computer."""
+    from attn_runtime import timing
+
+    result = timing.bench(bundle, runtime=_value(runtime), threads=threads, variant=variant, seconds=seconds)
+    display.show(result, display.bench_text, as_json)
+
+
+@app.command()
+def inspect(
+    path: Annotated[
+        Path, Argument(help="A bundle, or a .tflite or .onnx file from any tool.", show_default=False)
+    ],
+    variant: VariantName = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a model's operators, its known traps, and the Pi systems that can run it."""
+    from attn_export.inspection import summary
+
+    display.show(summary.inspect(path, variant=variant), summary.inspection_text, as_json)
+
+
+@app.command()
+def report(
+    bundle: BundlePath,
+    bench: Annotated[
+        list[Path] | None, Option(help="A device's `bench --json` output; may be repeated.")
+    ] = None,
+    source: OriginalSource = None,
+) -> None:
+    """Write report.html into a bundle: the verdict, attention maps, error and speed."""
+    from attn_export.report.page import write_report
+
+    print(write_report(bundle, benches=bench or (), source=source))
+
+
+def main() -> None:
+    with errors_as_exit_status():
+        app(prog_name="attn-export")

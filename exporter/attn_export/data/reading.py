@@ -1,0 +1,138 @@
+"""Open the user's data as a stream of pieces, in memory that does not grow with its size."""
+
+from __future__ import annotations
+
+import math
+import os
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from attn_export.options import MAX_LENGTH
+from attn_runtime.arrays import Array, read_lines, reading
+from attn_runtime.errors import AttnError
+
+PIECE_BYTES = 4 << 20
+MAX_SAMPLE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Data:
+    """Each piece is a string, an array or a dict of arrays; arrays may or may not have a batch axis."""
+
+    label: str
+    first: Any
+    pieces: Iterator[Any]  # starts with `first`, and can be read once
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.first, str)
+
+    def first_array(self, name: str) -> Array | None:
+        """A look at one input, for sources that take their shapes from the data."""
+        found = self.first.get(name) if isinstance(self.first, dict) else self.first
+        return None if found is None or self.is_text else found
+
+
+def open_data(given: Any) -> Data:
+    if isinstance(given, str | os.PathLike):
+        label, pieces = str(given), _from_path(Path(given))
+    elif isinstance(given, Mapping) or hasattr(given, "shape"):
+        label, pieces = "the data", iter([_plain(given)])
+    elif isinstance(given, Iterable):
+        label, pieces = "the data", map(_plain, given)
+    else:
+        raise AttnError(f"the data is a {type(given).__name__}; expected a path, an array or an iterable.")
+    first = next(pieces, None)
+    if first is None:
+        raise AttnError(f"{label} holds no samples. Give at least a few dozen typical inputs.")
+    return Data(label, first, chain([first], pieces))
+
+
+def _plain(piece: Any) -> Any:
+    if isinstance(piece, tuple) and piece:  # (inputs, targets), as Keras's fit takes them
+        piece = piece[0]
+    if isinstance(piece, str):
+        return piece
+    try:
+        if isinstance(piece, Mapping):
+            return {name: np.asarray(value) for name, value in piece.items()}
+        return np.asarray(piece)
+    except ValueError:
+        raise AttnError("a piece of the data is ragged; expected an array or a dict of arrays.") from None
+
+
+def _from_path(path: Path) -> Iterator[Any]:
+    if not path.exists():
+        raise AttnError(f"{path} does not exist. Expected .npy, .npz, a folder of them, or a text file.")
+    if path.is_dir():
+        for file in sorted(path.iterdir()):
+            if file.suffix.lower() in (".npy", ".npz") and not file.name.startswith("."):
+                yield from _from_numpy(file)
+    elif path.suffix.lower() in (".npy", ".npz"):
+        yield from _from_numpy(path)
+    else:
+        if path.is_file():
+            sum(1 for _ in read_lines(path))  # a bad line is reported before the slow work starts
+        yield from read_lines(path)
+
+
+class _Rows:
+    """A .npy stream, read some rows at a time."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        )
+        self.shape, self.fortran, self.dtype = read_header(file)
+        self.file = file
+        if self.dtype.hasobject:
+            raise ValueError("pickled")
+        self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if not self.shape or not self.row_bytes * self.shape[0]:
+            raise ValueError(f"it has shape {list(self.shape)}, which holds no samples")
+        if self.row_bytes > MAX_SAMPLE_BYTES:
+            raise ValueError(f"one sample takes {self.row_bytes} bytes and the limit is {MAX_SAMPLE_BYTES}")
+        if self.row_bytes * self.shape[0] > size:
+            raise ValueError(f"it is cut short: shape {list(self.shape)} does not fit in {size} bytes")
+
+    def take(self, rows: int) -> Array:
+        flat = np.frombuffer(self.file.read(rows * self.row_bytes), self.dtype)
+        return flat.reshape((rows, *self.shape[1:]), order="F" if self.fortran else "C")
+
+
+def _from_numpy(path: Path) -> Iterator[Any]:
+    with reading(path), ExitStack() as stack:
+        if path.suffix.lower() == ".npy":
+            streams = {"arr_0": _Rows(stack.enter_context(path.open("rb")), path.stat().st_size)}
+        else:
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            streams = {
+                entry.filename.removesuffix(".npy"): _Rows(
+                    stack.enter_context(archive.open(entry)), entry.file_size
+                )
+                for entry in archive.infolist()
+            }
+        for piece in _pieces(streams):
+            yield piece["arr_0"] if list(piece) == ["arr_0"] else piece  # NumPy's name for an unnamed array
+
+
+def _pieces(streams: dict[str, _Rows]) -> Iterator[dict[str, Array]]:
+    counts = {stream.shape[0] for stream in streams.values()}
+    # With under three axes the first may be one sample's tokens, unless it is longer than any sample.
+    if len(counts) == 1 and (max(counts) > MAX_LENGTH or any(len(one.shape) > 2 for one in streams.values())):
+        (count,) = counts
+        step = max(PIECE_BYTES // sum(stream.row_bytes for stream in streams.values()), 1)
+        if count > max(step, 4) and not any(stream.fortran for stream in streams.values()):
+            for start in range(0, count, step):
+                yield {name: stream.take(min(step, count - start)) for name, stream in streams.items()}
+            return
+    if streams:
+        yield {name: stream.take(stream.shape[0]) for name, stream in streams.items()}

@@ -1,0 +1,1 @@
+"""A Raspberry Pi's user space under qemu, with the real ARM wheels. Its times mean nothing."""

@@ -1,0 +1,1 @@
+"""The two file formats. Each converts with its official tool, then fills in the planned operations."""

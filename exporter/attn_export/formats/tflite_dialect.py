@@ -1,0 +1,80 @@
+"""Spell planned operations in the forms that tflite-runtime 2.14 and LiteRT both compute rightly."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from attn_export.formats.stand_ins import StandInDialect
+from attn_export.formats.tflite_graph import Graph
+from attn_export.lowering.dialect import Dialect, Window
+from attn_export.original import Tensor
+from attn_export.quantize.projection import Projection, Stored
+from attn_runtime.arrays import Array
+
+_POINTWISE = Window((1, 1), (1, 1), "VALID")
+
+
+class TFLiteDialect(StandInDialect):
+    def multiply(self, x: Tensor, projection: Projection) -> Tensor:
+        weights = projection.weights
+        inputs, outputs = weights.values.shape
+        # Per-channel int8 FULLY_CONNECTED is refused or wrong on 2.14; a 1x1 convolution is right and
+        # as fast. It scales each batch entry separately, so every token becomes one.
+        as_convolution = weights.scales is not None and weights.bits == 8
+        flat = tf.reshape(x, [-1, 1, 1, inputs] if as_convolution else [-1, inputs])
+        shape = [*flat.shape[:-1], outputs]
+
+        def spell(graph: Graph, source: int) -> int:
+            bias = graph.constant(projection.bias)
+            if as_convolution:
+                kernel = graph.constant(weights.values.T[:, None, None], weights.site, weights.scales)
+                return _convolution(graph, 5, [source, kernel, bias], graph.tensor(shape), _POINTWISE)
+            if weights.scales is None:
+                version, kernel = 1, _as_floats(graph, weights, weights.values.T)
+            else:
+                version, kernel = 12, graph.constant(weights.values.T, weights.site, weights.scales, bits=4)
+            return graph.operator(
+                "FULLY_CONNECTED",
+                version,
+                [source, kernel, bias],
+                graph.tensor(shape),
+                "FullyConnectedOptions",
+            )
+
+        return tf.reshape(self.stand_in(spell, [flat], shape), [*x.shape[:-1], outputs])
+
+    def convolve(self, x: Tensor, kernel: Stored, bias: Array, window: Window) -> Tensor:
+        shape = Dialect().convolve(x, kernel, bias, window).shape  # traced for its shape, then unused
+
+        def spell(graph: Graph, source: int) -> int:
+            weights = _as_floats(graph, kernel, kernel.values.transpose(3, 0, 1, 2))
+            return _convolution(
+                graph, 1, [source, weights, graph.constant(bias)], graph.tensor(shape), window
+            )
+
+        return self.stand_in(spell, [x], shape)
+
+
+def _as_floats(graph: Graph, stored: Stored, outputs_first: Array) -> int:
+    """A float32 tensor of the weights. XNNPACK expands narrower ones once, when the model loads."""
+    tensor = graph.constant(outputs_first, stored.site, stored.scales)
+    if outputs_first.dtype == "float32":
+        return tensor
+    version = 3 if stored.scales is None else 5
+    return graph.operator("DEQUANTIZE", version, [tensor], graph.tensor(outputs_first.shape))
+
+
+def _convolution(graph: Graph, version: int, inputs: list[int], output: int, window: Window) -> int:
+    return graph.operator(
+        "CONV_2D",
+        version,
+        inputs,
+        output,
+        "Conv2DOptions",
+        padding=getattr(schema.Padding, window.padding),
+        strideH=window.strides[0],
+        strideW=window.strides[1],
+        dilationHFactor=window.dilation[0],
+        dilationWFactor=window.dilation[1],
+    )

@@ -1,0 +1,107 @@
+"""How planned operations are spelled. This class is plain TensorFlow; each format overrides parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from attn_export.lowering import core
+from attn_export.original import Tensor
+from attn_export.quantize.matrices import rotation
+from attn_export.quantize.projection import Projection, Stored
+from attn_runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One input of an attention layer, and the projection that makes one or more of Q, K and V from it."""
+
+    x: Tensor
+    projection: Projection
+    widths: tuple[int, ...]
+    keep: Tensor | None = None  # [batch, seq, 1]; the tokens with 0 are read as zeros
+
+
+@dataclass(frozen=True)
+class Window:
+    strides: tuple[int, int]
+    dilation: tuple[int, int]
+    padding: str  # "SAME" or "VALID"
+
+
+class Dialect:
+    """Computes in float what the integer kernels compute, to predict their error."""
+
+    def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
+        return self.multiply(self.condition(x, projection, keep), projection)
+
+    def condition(self, x: Tensor, projection: Projection, keep: Tensor | None) -> Tensor:
+        """Centre, smooth and rotate."""
+        if keep is not None and projection.token_scales:
+            x *= keep
+        if projection.centre is not None:
+            x -= projection.centre
+        if projection.gain is not None:
+            x *= projection.gain
+        if keep is not None and not projection.token_scales:
+            x *= keep  # after centring, so that padding cannot widen the scale that all tokens share
+        block, width = projection.rotation, len(projection.weights.values)
+        if block == 1:
+            return x
+        if width > x.shape[-1]:
+            x = tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, width - x.shape[-1])])
+        return tf.reshape(tf.matmul(tf.reshape(x, [-1, block]), rotation(block).astype(np.float32)), x.shape)
+
+    def multiply(self, x: Tensor, projection: Projection) -> Tensor:
+        if projection.weights.scales is not None:
+            axis = -1 if projection.token_scales else None
+            high = tf.maximum(tf.reduce_max(x, axis, keepdims=True), 0)
+            low = tf.minimum(tf.reduce_min(x, axis, keepdims=True), 0)
+            step = tf.maximum((high - low) / 255, 1e-30)
+            x = tf.round(x / step) * step
+        return tf.tensordot(x, projection.weights.dequantized(), 1) + projection.bias
+
+    def attend(
+        self, operands: Sequence[Operand], heads: int, mask: core.Mask, whole: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The joined context, the weights if `whole`, and V with its heads split."""
+        query, key, value = (part for operand in operands for part in self._heads(operand, heads))
+        context, weights = core.attend(query, key, value, mask, whole)
+        return core.join_heads(context), weights, value
+
+    def _heads(self, operand: Operand, heads: int) -> list[Tensor]:
+        joined, count = self.project(operand.x, operand.projection, operand.keep), len(operand.widths)
+        if len(set(operand.widths)) > 1:
+            return [core.split_heads(part, heads) for part in tf.split(joined, operand.widths, -1)]
+        split = core.split_heads(joined, count * heads)  # one transposition serves Q, K and V
+        return [split[:, index * heads : (index + 1) * heads] for index in range(count)]
+
+    def constant(self, site: str, values: Array) -> Tensor:
+        return tf.constant(values)
+
+    def look_up(self, ids: Tensor, table: Stored) -> Tensor:
+        """Rows of a table stored as [width, rows]. Per-row EMBEDDING_LOOKUP is wrong on tflite-runtime."""
+        rows = tf.gather(self.constant(table.site, table.values.T), ids)
+        return (
+            rows
+            if table.scales is None
+            else tf.cast(rows, tf.float32) * tf.gather(table.scales[:, None], ids)
+        )
+
+    def convolve(self, x: Tensor, kernel: Stored, bias: Array, window: Window) -> Tensor:
+        """NHWC input, [height, width, in, out] kernel, float arithmetic."""
+        weights = tf.cast(self.constant(kernel.site, kernel.values), tf.float32)
+        if kernel.scales is not None:
+            weights *= kernel.scales
+        return tf.nn.conv2d(x, weights, window.strides, window.padding, dilations=window.dilation) + bias
+
+    def layer_norm(self, x: Tensor, gamma: Array, beta: Array, epsilon: float) -> Tensor:
+        centred = x - tf.reduce_mean(x, -1, keepdims=True)
+        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + epsilon) * gamma + beta
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return tf.nn.gelu(x)

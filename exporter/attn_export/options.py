@@ -1,0 +1,117 @@
+"""Everything a user can ask of an export, checked before any heavy import."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from attn_export.emulation.systems import BOARDS
+from attn_runtime.errors import AttnError
+from attn_runtime.runtimes import FOR_FORMAT
+
+DEFAULT_MIN_SNR = {"float32": 80.0, "fp16": 45.0, "int8": 25.0, "int4": 12.0, "integer-only": 20.0}
+TEXT_LENGTHS = (16, 32, 64, 128)
+MAX_SCORE_BYTES = 1 << 30
+STANDARD_HEADS, STANDARD_WIDTH, STANDARD_BATCH, STANDARD_LENGTH = 8, 512, 2, 10
+MAX_LENGTH, MAX_LENGTHS, MAX_BATCH, MAX_WIDTH = 16_384, 16, 4_096, 8_192
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `export`, named as the command line's flags are. docs/cli.md explains each."""
+
+    format: str = "tflite"
+    precision: str = "float32"
+    out: str | os.PathLike[str] | None = None
+    heads: int | None = None
+    d_model: int | None = None
+    batch: int | None = None
+    seq_len: int | Sequence[int] | None = None
+    seed: int = 0
+    calibration: Any = None
+    layer: str | int | None = None
+    padding_mask: bool = False
+    causal: bool = False
+    attention_weights: bool = True
+    min_snr: float | None = None
+    target: str | None = None
+    variants: bool = False
+
+    def __post_init__(self) -> None:
+        _one_of("format", self.format, FOR_FORMAT)
+        _one_of("precision", self.precision, DEFAULT_MIN_SNR)
+        _within("--heads", self.heads, 1, MAX_WIDTH)
+        _within("--d-model", self.d_model, 1, MAX_WIDTH)
+        _within("--batch", self.batch, 1, MAX_BATCH)
+        _within("--seed", self.seed, 0, 2**31 - 1)
+        for length in self._given_lengths():
+            _within("--seq-len", length, 1, MAX_LENGTH)
+        if len(self.lengths) > MAX_LENGTHS:
+            raise AttnError(f"--seq-len lists {len(self.lengths)} lengths; the limit is {MAX_LENGTHS}.")
+        if self.heads and self.d_model:
+            require_divisible(self.d_model, self.heads)
+        if self.min_snr is not None and not (math.isfinite(self.min_snr) and self.min_snr > 0):
+            raise AttnError(f"--min-snr is {self.min_snr}; expected a positive number of decibels.")
+        if self.target is not None:
+            _one_of("--target", self.target, BOARDS)
+        if (self.target or self.variants) and self.precision != "int8":
+            raise AttnError("--target and --variants choose among int8 recipes. Add --int8, or drop them.")
+        if self.precision == "integer-only" and self.calibration is None:
+            raise AttnError("--integer-only fixes every range in advance, so it needs --calibration data.")
+
+    def _given_lengths(self) -> list[Any]:
+        if isinstance(self.seq_len, list | tuple | range):
+            return list(self.seq_len)
+        return [] if self.seq_len is None else [self.seq_len]
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The requested lengths in ascending order; empty if the source is to decide."""
+        return tuple(sorted({int(length) for length in self._given_lengths()}))
+
+    @property
+    def layer_flags(self) -> list[str]:
+        """The flags given that only mean something for a single layer."""
+        flags = {
+            "--padding-mask": self.padding_mask,
+            "--causal": self.causal,
+            "--integer-only": self.precision == "integer-only",
+        }
+        return [flag for flag, given in flags.items() if given]
+
+    def require_whole_model(self) -> None:
+        flags = self.layer_flags + ["--heads"] * bool(self.heads) + ["--d-model"] * bool(self.d_model)
+        if flags:
+            raise AttnError(
+                f"{flags[0]} describes a single layer, and the source is a whole model with its own sizes "
+                "and masks. Leave the flag out, or pick a layer with --layer."
+            )
+
+
+def require_scores_fit(batch: int, heads: int, length: int) -> None:
+    size = 4 * batch * heads * length**2
+    if size > MAX_SCORE_BYTES:
+        raise AttnError(
+            f"batch {batch} x {heads} heads x length {length} needs {size / 2**30:.1f} GiB of memory for one tensor "
+            f"of attention scores; the limit is {MAX_SCORE_BYTES >> 30} GiB. Use a smaller --seq-len or --batch."
+        )
+
+
+def require_divisible(width: int, heads: int) -> None:
+    if heads < 1 or width % heads:
+        fitting = ", ".join(str(count) for count in range(1, 33) if width % count == 0)
+        raise AttnError(f"{heads} heads do not divide the width {width}. Use a count that does: {fitting}.")
+
+
+def _one_of(name: str, value: str, choices: Any) -> None:
+    if value not in choices:
+        raise AttnError(f"{name} is {value!r}; expected one of {', '.join(choices)}.")
+
+
+def _within(flag: str, value: Any, low: int, high: int) -> None:
+    if value is not None and not (isinstance(value, Integral) and low <= int(value) <= high):
+        raise AttnError(f"{flag} is {value!r}; expected a whole number from {low} to {high}.")

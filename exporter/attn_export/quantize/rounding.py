@@ -1,0 +1,52 @@
+"""Round weights to integers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from attn_export.quantize.matrices import damped
+from attn_runtime.arrays import Array
+
+_PANEL = 128  # rows whose feedback is applied in one matrix product
+_INT4_CLIPS = np.linspace(0.4, 1.0, 13)
+
+
+def _limits(bits: int) -> tuple[int, int]:
+    # TFLite's int8 kernels require -127..127; its 4-bit ones take the full range.
+    return (-8, 7) if bits == 4 else (1 - 2 ** (bits - 1), 2 ** (bits - 1) - 1)
+
+
+def round_nearest(matrix: Array, scales: Array, bits: int) -> Array:
+    return np.clip(np.rint(matrix / scales), *_limits(bits))
+
+
+def column_scales(matrix: Array, bits: int) -> Array:
+    """One step size per column. With so few levels, 4-bit columns gain from clipping their tails."""
+    peaks = np.abs(matrix).max(0)
+    # Runtimes reject scales that are zero or subnormal.
+    scales = np.maximum(peaks / _limits(bits)[1], 1e-20).astype(np.float32)
+    if bits > 4:
+        return scales
+    candidates = (_INT4_CLIPS[:, None] * scales).astype(np.float32)
+    errors = [np.square(round_nearest(matrix, one, bits) * one - matrix).sum(0) for one in candidates]
+    return candidates[np.argmin(errors, axis=0), np.arange(len(scales))]
+
+
+def round_with_feedback(kernel: Array, scales: Array, covariance: Array, bits: int) -> Array:
+    """GPTQ: each row is rounded after taking up the errors of the rows before it.
+
+    This is its LDL form, which needs one Cholesky factor of the input covariance and no inverse.
+    """
+    order = np.argsort(-np.diag(covariance), kind="stable")
+    backwards = order[::-1]
+    factor = np.linalg.cholesky(damped(covariance[np.ix_(backwards, backwards)], 0.01))[::-1, ::-1]
+    feedback = np.ascontiguousarray((factor / np.diag(factor)).T, np.float32)  # unit lower triangular
+    steps = (kernel[order] / scales).astype(np.float32)
+    integers, errors = np.empty(steps.shape, np.int8), np.empty_like(steps)
+    for start in range(0, len(steps), _PANEL):
+        panel = slice(start, start + _PANEL)
+        targets = steps[panel] + feedback[panel, :start] @ errors[:start]
+        for row, target in enumerate(targets, start):
+            rounded = np.clip(np.rint(target + feedback[row, start:row] @ errors[start:row]), *_limits(bits))
+            integers[order[row]], errors[row] = rounded, steps[row] - rounded
+    return integers

@@ -1,0 +1,71 @@
+"""What calibration learns about a site's input, in memory that does not grow with the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from attn_runtime.arrays import Array
+
+# Estimates are pulled towards "no data" as if this many such tokens had been seen as well.
+MEAN_PRIOR_TOKENS = 4
+COVARIANCE_PRIOR_TOKENS_PER_CHANNEL = 0.25
+
+
+@dataclass(frozen=True)
+class Moments:
+    mean: Array  # [channels]
+    covariance: Array  # [channels, channels]
+    sensitivity: Array | None = None  # [channels]: output error per unit of noise in each channel
+
+    @classmethod
+    def unknown(cls, channels: int) -> Moments:
+        return cls(np.zeros(channels, np.float32), np.eye(channels, dtype=np.float32))
+
+
+class RunningMoments:
+    """Weighted mean and covariance, merged batch by batch (Chan's update)."""
+
+    def __init__(self, channels: int) -> None:
+        self.tokens = 0
+        self.weight = 0.0
+        self.mean = np.zeros(channels)
+        self.scatter = np.zeros((channels, channels), np.float32)
+        self.sensitivity = np.zeros(channels)
+
+    def add(self, tokens: Array, gradients: Array | None = None) -> None:
+        """Add [n, channels] tokens. With the output's `gradients`, tokens count as much as they matter."""
+        if not len(tokens):
+            return
+        weights = np.ones(len(tokens), np.float32) if gradients is None else np.square(gradients).sum(1)
+        weights = weights / weights.mean() if weights.any() else np.ones_like(weights)
+        batch_weight, batch_mean = float(weights.sum()), weights @ tokens / weights.sum()
+        centred = tokens - batch_mean
+        shift, total = batch_mean - self.mean, self.weight + batch_weight
+        between = (shift * np.sqrt(self.weight * batch_weight / total)).astype(np.float32)
+        rows = np.vstack([centred * np.sqrt(weights)[:, None], between])
+        self.scatter += rows.T @ rows
+        self.mean += shift * batch_weight / total
+        self.weight, self.tokens = total, self.tokens + len(tokens)
+        if gradients is not None:
+            # A token's rounding noise grows with its own range.
+            variance = np.diag(self.scatter) / total
+            loudness = np.square(centred) @ (1 / (variance + 1e-3 * variance.mean() + 1e-30))
+            self.sensitivity += loudness @ np.square(gradients)
+
+    def moments(self) -> Moments:
+        channels, variance = len(self.mean), np.diag(self.scatter) / max(self.weight, 1)
+        if not variance.any():
+            return Moments.unknown(channels)
+        trust = self.tokens / (self.tokens + COVARIANCE_PRIOR_TOKENS_PER_CHANNEL * channels)
+        covariance = self.scatter * np.float32(trust / self.weight)
+        covariance[np.diag_indices(channels)] += (1 - trust) * (variance + np.median(variance)) / 2
+        mean = self.mean.astype(np.float32)
+        # A mean is kept to the extent that it stands out from the error of its own estimate.
+        strength = float(mean @ mean)
+        mean *= strength / (strength + MEAN_PRIOR_TOKENS * float(variance.sum()) / self.tokens)
+        sensitivity = None
+        if self.sensitivity.any():
+            sensitivity = trust * self.sensitivity + (1 - trust) * self.sensitivity.mean()
+        return Moments(mean, covariance, sensitivity)

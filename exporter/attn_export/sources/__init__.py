@@ -1,0 +1,1 @@
+"""Sources. Each yields an `Original`; `opening.open_source` picks among them."""

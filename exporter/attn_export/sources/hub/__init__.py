@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints, rebuilt in Keras without PyTorch."""

@@ -1,0 +1,117 @@
+"""Load .keras and legacy .h5 files in safe mode, standing in for an unregistered SelfAttention."""
+
+from __future__ import annotations
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+
+from attn_export.layer import SelfAttention
+from attn_export.original import keras_message
+from attn_export.sources.archives import SAVED_BY_KERAS
+from attn_export.sources.naming import OWN_CODE
+from attn_export.sources.tensor_files import hdf5_datasets
+from attn_runtime.errors import AttnError, first_line
+
+_CLASS = "SelfAttention"
+_REQUIRED, _GENERIC = {"num_heads", "d_model"}, {"name", "trainable", "dtype"}
+_NOTE = (
+    "The file holds no code for its SelfAttention class. Its name, config and weights are the documented "
+    "layer's, so it was read as that; if your class computes something else, use a file.py:function SOURCE."
+)
+
+
+class StoredSelfAttention(SelfAttention):
+    """The documented class as users write it: it knows nothing of masks."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.supports_masking = False
+
+    def call(self, x: Any) -> Any:  # type: ignore[override]
+        return super().call(x)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return None
+
+
+def load(path: Path) -> tuple[Any, tuple[str, ...]]:
+    """The model, and a note if any layer was read by its description alone."""
+    try:
+        config, tensors = _contents(path)
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise AttnError(
+            f"{path} is not a whole Keras model ({first_line(error)}). Save it with model.save('model.keras'); "
+            "a file of weights alone must be named *.weights.h5."
+        ) from None
+    stored = [one for one in _objects(config) if _is_unregistered(one)]
+    for entry in stored:
+        _require_documented(path, entry, tensors)
+    try:
+        custom = {_CLASS: StoredSelfAttention} if stored else {}
+        model = keras.saving.load_model(path, custom_objects=custom, compile=False, safe_mode=True)
+    except Exception as error:  # Keras raises many kinds for a bad file
+        raise AttnError(f"cannot load {path}: {_cause(error)}. Instead, {OWN_CODE}.") from error
+    return model, (_NOTE,) if stored else ()
+
+
+def _contents(path: Path) -> tuple[Any, list[str]]:
+    with ExitStack() as stack:
+        if path.suffix.lower() == ".keras":
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            weights = stack.enter_context(archive.open("model.weights.h5"))
+            return json.loads(archive.read("config.json")), list(hdf5_datasets(weights, stack))
+        config = stack.enter_context(h5py.File(path, "r")).attrs["model_config"]
+        return json.loads(config), list(hdf5_datasets(path, stack))
+
+
+def _objects(config: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(config, dict) and "class_name" in config:
+        yield config
+    for inner in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
+        yield from _objects(inner)
+
+
+def _is_unregistered(entry: dict[str, Any]) -> bool:
+    name = entry.get("registered_name") or entry["class_name"]
+    return entry["class_name"] == name == _CLASS and keras.saving.get_registered_object(name) is None
+
+
+def _require_documented(path: Path, entry: dict[str, Any], tensors: list[str]) -> None:
+    config = entry["config"]
+    differences = [f"its config has {key}" for key in config if key not in _REQUIRED | _GENERIC]
+    differences += [f"its config lacks {key}" for key in sorted(_REQUIRED - set(config))]
+    for node in entry.get("inbound_nodes", []):
+        if isinstance(node, dict) and (
+            node["args"][1:] or any(v for k, v in node["kwargs"].items() if k != "training")
+        ):
+            differences.append("it is called with more than one input")
+    if path.suffix.lower() == ".keras":  # Keras passes over unexpected weights here, though not in .h5 files
+        for prefix in {
+            match[0] for name in tensors if (match := re.match(r"(.*/)?self_attention(_\d+)?/", name))
+        }:
+            names = {name.removeprefix(prefix) for name in tensors if name.startswith(prefix)}
+            differences += [
+                f"its weights differ at {name}" for name in sorted(names ^ set(SAVED_BY_KERAS.names))
+            ]
+    if differences:
+        raise AttnError(
+            f"{path} holds a SelfAttention that is not the documented layer: {differences[0]}. "
+            f"The file has no code to run it with, so {OWN_CODE}."
+        )
+
+
+def _cause(error: Exception) -> str:
+    unknown = re.search(r"(?:Could not locate (?:class|function)|Unknown layer:) '([^']+)'", str(error))
+    if unknown:
+        return f"it uses {unknown[1]!r}, whose code is not in the file"
+    if "safe_mode" in str(error) or "unsafe" in str(error):
+        return "it has a Lambda layer, or other code that is not safe to run from a file"
+    return keras_message(error).rpartition("Exception encountered:")[2].strip(" .")[:300]

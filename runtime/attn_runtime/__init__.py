@@ -1,0 +1,37 @@
+"""Load and run attn-export bundles with numpy and one interpreter."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# onnxruntime's Linux wheels read this once, when they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from attn_runtime.checking import check
+    from attn_runtime.errors import AttnError
+    from attn_runtime.model import Model, load
+    from attn_runtime.timing import bench
+    from attn_runtime.tuning import tune
+
+__all__ = ["AttnError", "Model", "bench", "check", "load", "tune"]
+
+_HOMES = {
+    "AttnError": "errors",
+    "Model": "model",
+    "bench": "timing",
+    "check": "checking",
+    "load": "model",
+    "tune": "tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on demand, so that `doctor` runs where numpy is missing or broken.
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"attn_runtime.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from attn_runtime.cli import main
+
+raise SystemExit(main())

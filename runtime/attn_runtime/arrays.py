@@ -1,0 +1,103 @@
+"""Arrays and text in files. Nothing here unpickles."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attn_runtime.errors import AttnError, first_line
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+MAX_LINE_CHARACTERS = 1_000_000
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Explain a failure to read a NumPy file."""
+    try:
+        yield
+    except AttnError:
+        raise
+    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        pickled = "pickle" in str(error) or "Python objects" in str(error)
+        cause = "it holds pickled objects, or is not a NumPy file" if pickled else first_line(error)
+        raise AttnError(
+            f"cannot read {path}: {cause}. Expected plain numeric arrays; "
+            "save them with numpy.save or numpy.savez."
+        ) from None
+
+
+def read_arrays(path: Path) -> Array | Arrays:
+    with reading(path):
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+
+
+def _write_npz(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    # numpy.savez takes names as keywords, so it cannot write an array called "file".
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+    buffer = io.BytesIO()
+    _write_npz(buffer, arrays)
+    return buffer.getvalue()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file so that it is either whole or as it was."""
+    if not path.parent.is_dir():
+        raise AttnError(f"cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write every array to a .npz file, or the first to a .npy file."""
+    with replacing(path) as file:
+        if path.suffix == ".npy":
+            np.save(file, next(iter(arrays.values())))
+        else:
+            _write_npz(file, arrays)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The non-blank lines of a UTF-8 text file."""
+    advice = "Save it as UTF-8, with one sample a line."
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise AttnError(
+                        f"{path}, line {number}, is over {MAX_LINE_CHARACTERS} characters. {advice}"
+                    )
+                if "\0" in line:
+                    raise AttnError(f"{path}, line {number}, has NUL bytes, as UTF-16 does. {advice}")
+                if line.strip():
+                    yield line.strip()
+    except UnicodeDecodeError as error:
+        raise AttnError(f"{path} is not UTF-8 text ({error.reason}). {advice}") from None

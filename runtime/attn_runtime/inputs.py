@@ -1,0 +1,131 @@
+"""Check what a caller passed against a signature, and fit it to a static graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from attn_runtime.arrays import Array, Arrays
+from attn_runtime.errors import AttnError
+from attn_runtime.manifest import BATCH, SEQ, Signature, TensorSpec
+
+
+def by_name(signature: Signature, given: Any) -> dict[str, Any]:
+    """Name a bare array after the model's first input, and refuse names that the model lacks."""
+    named = dict(given) if isinstance(given, Mapping) else {signature.inputs[0].name: given}
+    expected = [spec.name for spec in signature.inputs]
+    optional = [spec.name for spec in signature.inputs if spec.default is not None]
+    if {*named, *optional} != set(expected):
+        raise AttnError(f"got inputs {list(named)}; the model takes {expected}. Pass each under its name.")
+    return named
+
+
+def with_batch_axis(signature: Signature, given: Any) -> tuple[Arrays, bool]:
+    """Named arrays with a batch axis, and whether it had to be added."""
+    named = by_name(signature, given)
+    single = all(
+        named[spec.name].ndim == len(spec.shape) - 1 for spec in signature.inputs if spec.name in named
+    )
+    return (take_rows(named, None) if single else named), single
+
+
+def validate(signature: Signature, given: Any) -> tuple[Arrays, int, int]:
+    """Clean, batched inputs with their number of rows and their length. Defaults fill those left out."""
+    named = by_name(signature, given)
+    sizes: dict[Any, int] = {}
+    arrays = {}
+    for spec in signature.inputs:
+        if spec.name in named:
+            arrays[spec.name] = array = _clean(spec, named[spec.name])
+            fits = array.ndim == len(spec.shape) and all(
+                size == (sizes.setdefault(expected, size) if expected in (BATCH, SEQ) else expected)
+                for size, expected in zip(array.shape, spec.shape)
+            )
+            if not fits:
+                raise AttnError(
+                    f"input {spec.name!r} has shape {list(array.shape)}; expected {spec.shape_text()}, "
+                    "with the same batch and seq in every input. Reshape it."
+                )
+    rows, length = sizes[BATCH], sizes.get(SEQ, 0)
+    for spec in signature.inputs:
+        if spec.name not in arrays:
+            arrays[spec.name] = np.full(spec.sized(rows, length), spec.default, spec.dtype)
+    return arrays, rows, length
+
+
+def _clean(spec: TensorSpec, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise AttnError(f"input {spec.name!r} is ragged; expected an array {spec.shape_text()}.") from None
+    if array.dtype.kind not in "fiub" or array.size == 0:
+        found = f"has type {array.dtype}" if array.size else "is empty"
+        raise AttnError(f"input {spec.name!r} {found}; expected {spec.dtype} {spec.shape_text()}.")
+    # Interpreters misread other byte orders and strides, so everything becomes native and contiguous.
+    if array.dtype == spec.dtype:
+        clean = np.ascontiguousarray(array)
+    else:
+        with np.errstate(all="ignore"):
+            clean = np.ascontiguousarray(array, spec.dtype)
+        if clean.dtype.kind != "f" and not np.array_equal(clean, array):
+            raise AttnError(
+                f"input {spec.name!r} has values that {spec.dtype} cannot hold. Pass {spec.dtype}."
+            )
+    # int8 kernels turn NaN into plausible numbers. One dot product finds NaN, infinity and overflow.
+    if clean.dtype.kind == "f" and not math.isfinite(np.vdot(clean, clean)):
+        raise AttnError(
+            f"input {spec.name!r} holds NaN, infinity or values too large to square in float32; "
+            "expected finite numbers. Clean the data first."
+        )
+    if spec.limit is not None and not 0 <= clean.min() <= clean.max() < spec.limit:
+        raise AttnError(
+            f"input {spec.name!r} has values from {clean.min():g} to {clean.max():g}; "
+            f"expected 0 to {spec.limit - 1}. Check how it was encoded."
+        )
+    return clean
+
+
+def graph_length(signature: Signature, length: int) -> int:
+    """The shortest static length that gives exact results for inputs of this length."""
+    for candidate in signature.lengths:
+        if candidate == length or (signature.pads and candidate > length):
+            return candidate
+    if signature.pads:
+        raise AttnError(
+            f"the input has length {length}; this model takes at most {signature.lengths[-1]}. "
+            "Shorten the input, or export with a larger --seq-len."
+        )
+    raise AttnError(
+        f"the input has length {length}; this model takes {' or '.join(map(str, signature.lengths))}. "
+        "Export with that --seq-len, or with --padding-mask to accept any shorter length."
+    )
+
+
+def pad(specs: tuple[TensorSpec, ...], arrays: Arrays, length: int) -> Arrays:
+    """Append zeros along every SEQ axis."""
+    padded = {}
+    for spec in specs:
+        array = arrays[spec.name]
+        shape = tuple(length if name == SEQ else size for size, name in zip(array.shape, spec.shape))
+        padded[spec.name] = np.zeros(shape, array.dtype)
+        padded[spec.name][tuple(map(slice, array.shape))] = array
+    return padded
+
+
+def trim(specs: tuple[TensorSpec, ...], arrays: Arrays, length: int) -> Arrays:
+    """Cut every SEQ axis to `length`."""
+    return {
+        spec.name: arrays[spec.name][tuple(slice(length if size == SEQ else None) for size in spec.shape)]
+        for spec in specs
+    }
+
+
+def concatenate(parts: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def take_rows(arrays: Arrays, rows: Any) -> Arrays:
+    return {name: array[rows] for name, array in arrays.items()}

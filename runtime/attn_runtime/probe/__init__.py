@@ -1,0 +1,1 @@
+"""Two tiny int8 attention models, with the answer that they must give, for `doctor`."""

@@ -1,0 +1,93 @@
+"""Time a bundle on this device."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from attn_runtime import device, inputs, vectors
+from attn_runtime.errors import AttnError
+from attn_runtime.model import Model, load
+
+MIN_RUNS, MAX_SECONDS = 5, 3600
+
+
+@dataclass(frozen=True)
+class Latency:
+    length: int
+    runs: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    variant: str
+    model_sha256: str
+    runtime: str
+    threads: int
+    board: str
+    core: str
+    emulated: bool
+    batch: int
+    load_ms: float
+    peak_memory_mb: float
+    latencies: tuple[Latency, ...]
+
+
+def time_model(model: Model, seconds: float) -> tuple[Latency, ...]:
+    """The latency of `run` on one full batch, for each static length."""
+    if not 0 < seconds <= MAX_SECONDS:
+        raise AttnError(f"got {seconds} seconds; expected more than 0 and at most {MAX_SECONDS}.")
+    feeds = vectors.read(model.bundle)[vectors.INPUT]
+    latencies = []
+    for recorded in feeds:
+        arrays, rows, length = inputs.validate(model.signature, recorded)
+        feed = inputs.take_rows(arrays, np.arange(model.signature.batch) % rows)
+        _repeat(model, feed, seconds / len(feeds) / 5, min_runs=2)  # warm-up
+        times = _repeat(model, feed, seconds / len(feeds), MIN_RUNS)
+        p50, p90, p99 = (1e3 * float(value) for value in np.percentile(times, [50, 90, 99]))
+        latencies.append(Latency(length, len(times), p50, p90, p99))
+    return tuple(latencies)
+
+
+def _repeat(model: Model, feed: object, seconds: float, min_runs: int) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < min_runs or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        model.run(feed)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def bench(
+    bundle: str | os.PathLike[str],
+    *,
+    runtime: str | None = None,
+    threads: int | None = None,
+    variant: str | None = None,
+    seconds: float = 2.0,
+) -> BenchResult:
+    start = time.perf_counter()
+    model = load(bundle, runtime=runtime, threads=threads, variant=variant)
+    load_ms = 1e3 * (time.perf_counter() - start)
+    latencies = time_model(model, seconds)
+    here = device.describe()
+    return BenchResult(
+        variant=model.variant.name,
+        model_sha256=model.bundle.manifest.files[model.variant.file],
+        runtime=model.runtime,
+        threads=model.threads,
+        board=here.board,
+        core=here.core,
+        emulated="emulated" in here.board,
+        batch=model.signature.batch,
+        load_ms=load_ms,
+        peak_memory_mb=device.peak_memory() / 1e6,
+        latencies=latencies,
+    )
