@@ -38,8 +38,6 @@ class _Onnx:
         options = module.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
-        # uint8 x int8 saturates on AVX2 without VNNI. The option changes nothing on other processors.
-        options.add_session_config_entry("session.x64quantprecision", "1")
         self._session = module.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         self._names = [output.name for output in self._session.get_outputs()]
 

@@ -12,7 +12,7 @@ from attn_runtime.runtimes import FOR_FORMAT, ONNXRUNTIME, TFLITE_RUNTIME
 REFUSED, CRASHES, WRONG, CAUTION = "does not load", "crashes", "wrong output", "caution"
 _OLD, _BOTH, _ORT = (TFLITE_RUNTIME,), FOR_FORMAT["tflite"], (ONNXRUNTIME,)
 _ORT_1_16 = {"ir": 9, "ai.onnx": 19}
-_ORT_1_32 = {"ir": 13, "ai.onnx": 26}
+_ORT_1_32 = {"ir": 14, "ai.onnx": 28}
 
 
 @dataclass(frozen=True)

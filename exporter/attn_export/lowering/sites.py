@@ -169,15 +169,18 @@ class ConvolutionSite(Site):
         kernel = np.asarray(self.layer.kernel)
         kernel = kernel.reshape(-1, *kernel.shape[-3:])  # Conv1D is Conv2D on one row
         if recipe.is_quantized and self.path not in recipe.float_sites:
-            return {self.path: store_integers(self.path, kernel, 8)}
-        return {self.path: store_floats(self.path, kernel, recipe.precision)}
+            stored = store_integers(self.path, kernel, 8)
+        else:
+            stored = store_floats(self.path, kernel, recipe.precision)
+        bias = np.asarray(self.layer.bias) if self.layer.use_bias else np.zeros(self.layer.filters, np.float32)
+        return {self.path: (stored, bias)}
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:  # type: ignore[override]
         layer, is_1d = self.layer, len(inputs.shape) == 3
         strides, dilation = ((1, *sizes)[-2:] for sizes in (layer.strides, layer.dilation_rate))
-        bias = np.asarray(layer.bias) if layer.use_bias else np.zeros(layer.filters, np.float32)
+        kernel, bias = plan[self.path]
         window = Window(strides, dilation, layer.padding.upper())
-        y = dialect.convolve(tf.expand_dims(inputs, 1) if is_1d else inputs, plan[self.path], bias, window)
+        y = dialect.convolve(tf.expand_dims(inputs, 1) if is_1d else inputs, kernel, bias, window)
         return _activate(layer, dialect, tf.squeeze(y, 1) if is_1d else y)
 
 
@@ -185,15 +188,17 @@ class ConvolutionSite(Site):
 class NormSite(Site):
     """Not quantized: a site only so that each format can use its fastest spelling."""
 
+    width: int
+
     @property
     def names(self) -> tuple[str, ...]:
         return ()
 
     def plan(self, seen: Mapping[str, Moments], recipe: Recipe) -> Plan:
-        return {}
+        layer, ones = self.layer, np.ones(self.width, np.float32)
+        gamma = ones if layer.gamma is None else np.asarray(layer.gamma)
+        return {self.path: (gamma, 0 * ones if layer.beta is None else np.asarray(layer.beta))}
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:  # type: ignore[override]
-        layer, ones = self.layer, np.ones(inputs.shape[-1], np.float32)
-        gamma = ones if layer.gamma is None else np.asarray(layer.gamma)
-        beta = 0 * ones if layer.beta is None else np.asarray(layer.beta)
-        return dialect.layer_norm(inputs, gamma, beta, layer.epsilon)
+        gamma, beta = plan[self.path]
+        return dialect.layer_norm(inputs, gamma, beta, self.layer.epsilon)

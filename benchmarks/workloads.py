@@ -1,0 +1,105 @@
+"""What is measured: a source, data to calibrate on, and other data to judge on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attn_export.data.reading import open_data
+from attn_export.data.samples import samples_of
+from attn_export.data.synthetic import synthetic_samples
+from attn_export.lowering.survey import survey
+from attn_export.options import Options
+from attn_export.original import Original
+from attn_export.sources.opening import open_source
+from attn_runtime import inputs, vectors
+from attn_runtime.arrays import Arrays
+from benchmarks.corpus import sentences
+
+BUILD = Path("build/bench")
+MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_WINDOW = 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    source: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    calibrate: int = 32
+    judge: int = 16
+
+    @property
+    def folder(self) -> Path:
+        folder = BUILD / self.name.replace(" ", "-")
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _open(self, **changes: Any) -> Original:
+        text = open_data(sentences()) if isinstance(self.source, str) else None
+        return survey(open_source(self.source, Options(**self.options | changes), text))[0]
+
+    @cached_property
+    def original(self) -> Original:
+        return self._open()
+
+    @property
+    def is_layer(self) -> bool:
+        return self.original.signature.outputs[0].name == "output"
+
+    def _samples(self) -> Iterator[Arrays]:
+        if not isinstance(self.source, str):
+            return synthetic_samples(self.original, seed=1)
+        if not self.is_layer:
+            assert self.original.read_text
+            return self.original.read_text(sentences(longest=40), [])
+        # Longer inputs are windows end to end, as the checkpoints have only 512 positions.
+        length = self.original.signature.lengths[-1]
+        windows = samples_of(open_data(sentences()), self._open(seq_len=min(length, _WINDOW), padding_mask=False), [])
+        count = max(length // _WINDOW, 1)
+        return ({"x": np.concatenate([one["x"] for one in islice(windows, count)], 1)} for _ in iter(int, 1))
+
+    @cached_property
+    def vectors_file(self) -> Path:
+        """Calibration samples, and test feeds of one batch each with the original's first output."""
+        path = self.folder / "vectors.npz"
+        if not path.exists():
+            signature, samples = self.original.signature, self._samples()
+            calibration = list(islice(samples, self.calibrate))
+            batches = (inputs.concatenate(list(islice(samples, signature.batch))) for _ in range(self.judge))
+            feeds = [inputs.validate(signature, batch)[0] for batch in batches]
+            name = signature.outputs[0].name
+            answers = [{name: self.original.expected(feed)[name]} for feed in feeds]
+            path.write_bytes(vectors.pack({"calibration": calibration, vectors.INPUT: feeds, vectors.ORIGINAL: answers}))
+        return path
+
+    @cached_property
+    def calibration(self) -> list[Arrays]:
+        return vectors.unpack(self.vectors_file.read_bytes())["calibration"]
+
+
+def layer(name: str, source: str, index: int, length: int = 128, **options: Any) -> Workload:
+    chosen = {"layer": index, "batch": 1, "seq_len": length, "attention_weights": False} | options
+    workload = Workload(name, source, chosen)
+    return workload if length <= 512 else replace(workload, calibrate=4096 // length + 2, judge=2)
+
+
+DEFAULT = Workload("default shape", None)
+SIX = [layer(f"MiniLM {index}", MINILM, index) for index in (0, 3, 5)]
+SIX += [layer(f"BERT {index}", BERT, index) for index in (0, 5, 10)]
+# The recipe was developed on MiniLM's layers 1, 2 and 4 and BERT's 1, 6 and 9, which are in no table.
+OTHERS = [
+    layer("RoBERTa 6", "FacebookAI/roberta-base", 6),
+    layer("E5 7", "intfloat/e5-small-v2", 7),
+    layer("DistilBERT 2", SST2, 2),
+    layer("MiniLM 3 with maps", MINILM, 3, attention_weights=True),
+]
+LENGTHS = [layer(f"MiniLM 3 at {length}", MINILM, 3, length) for length in (16, 64, 512, 1024, 2048)]
+ENCODER = Workload("all-MiniLM-L6-v2", MINILM, calibrate=256, judge=200)
