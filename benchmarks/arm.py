@@ -26,21 +26,31 @@ def counting_qemu() -> list[str] | None:
             return None
         create = ["micromamba", "create", "-qy", "-p", str(qemu.parents[1]), "-c", "conda-forge", qemu.name]
         subprocess.run(create, check=True, capture_output=True)
-        subprocess.run(["gcc", "-O2", "-shared", "-fPIC", Path(__file__).with_name("icount.c"), "-o", plugin], check=True)
+        subprocess.run(
+            ["gcc", "-O2", "-shared", "-fPIC", Path(__file__).with_name("icount.c"), "-o", plugin], check=True
+        )
     return [str(qemu), "-plugin", str(plugin)]
 
 
-def count(workload: Workload, entries: Sequence[Entry], qemu: Sequence[str], boards: Sequence[str] = tuple(BOARDS)) -> list[Row]:
+def count(
+    workload: Workload, entries: Sequence[Entry], qemu: Sequence[str], boards: Sequence[str] = tuple(BOARDS)
+) -> list[Row]:
     def one(job: tuple[Entry, str]) -> Row:
         entry, runtime = job
         row: Row = {"workload": workload.name, "runtime": runtime, "file": entry.name}
         for board in boards:
-            with guest_python(board, "bookworm", requirements_for(runtime, SYSTEMS["bookworm"]), qemu) as python:
+            with guest_python(
+                board, "bookworm", requirements_for(runtime, SYSTEMS["bookworm"]), qemu
+            ) as python:
                 process = run_worker(python, "count", runtime, 1, workload, [entry])
             if process.returncode:
                 return row | {"error": failure(process)}
-            row |= json.loads(process.stdout) | {board: int(re.findall(r"ICOUNT (\d+)", process.stderr)[-1]) / 1e6}
+            row |= json.loads(process.stdout) | {
+                board: int(re.findall(r"ICOUNT (\d+)", process.stderr)[-1]) / 1e6
+            }
         return row
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(one, [(entry, runtime) for entry in entries for runtime in FOR_FORMAT[entry.format]]))
+        return list(
+            pool.map(one, [(entry, runtime) for entry in entries for runtime in FOR_FORMAT[entry.format]])
+        )

@@ -45,10 +45,15 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
-def ours(workload: Workload, name: str = "ours", formats: Iterable[str] = FOR_FORMAT, **options: Any) -> list[Entry]:
+def ours(
+    workload: Workload, name: str = "ours", formats: Iterable[str] = FOR_FORMAT, **options: Any
+) -> list[Entry]:
     calibration = workload.calibration if workload.source else None
     chosen = {"precision": "int8", "calibration": calibration, **workload.options, **options}
-    entries = [Entry(name, format, workload.folder / f"{name}-{format}-{_code_digest()}".replace(" ", "-")) for format in formats]
+    entries = [
+        Entry(name, format, workload.folder / f"{name}-{format}-{_code_digest()}".replace(" ", "-"))
+        for format in formats
+    ]
     for entry in entries:
         if not entry.path.exists():
             attn_export.export(workload.source, format=entry.format, out=entry.path, **chosen)
@@ -61,8 +66,19 @@ def stock(workload: Workload, names: Iterable[str]) -> list[Entry]:
     return [Entry(name, path.suffix[1:], path) for name, path in paths.items()]
 
 
-def run_worker(python: object, mode: str, runtime: str, threads: int, workload: Workload, entries: Sequence[Entry]) -> subprocess.CompletedProcess[str]:
-    words = [python, "-c", _WORKER, mode, runtime, threads, workload.vectors_file, *(entry.path for entry in entries)]
+def run_worker(
+    python: object, mode: str, runtime: str, threads: int, workload: Workload, entries: Sequence[Entry]
+) -> subprocess.CompletedProcess[str]:
+    words = [
+        python,
+        "-c",
+        _WORKER,
+        mode,
+        runtime,
+        threads,
+        workload.vectors_file,
+        *(entry.path for entry in entries),
+    ]
     return subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
 
 
@@ -70,7 +86,12 @@ def failure(process: subprocess.CompletedProcess[str]) -> str:
     return child.cause_of_death(process) if process.returncode < 0 else "does not load"
 
 
-def contest(workload: Workload, entries: Sequence[Entry], runtimes: Sequence[str] = RUNTIMES, threads: Sequence[int] = (1, 2)) -> list[Row]:
+def contest(
+    workload: Workload,
+    entries: Sequence[Entry],
+    runtimes: Sequence[str] = RUNTIMES,
+    threads: Sequence[int] = (1, 2),
+) -> list[Row]:
     """One row for each file on each interpreter: its error, or why it failed, and its time at each thread count."""
     print(f"Measuring {workload.name}", file=sys.stderr)
     rows = []
@@ -79,7 +100,9 @@ def contest(workload: Workload, entries: Sequence[Entry], runtimes: Sequence[str
         for entry in (one for one in entries if runtime in FOR_FORMAT[one.format]):
             process = run_worker(python, "judge", runtime, 1, workload, [entry])
             row = {"workload": workload.name, "runtime": runtime, "file": entry.name, "mb": entry.megabytes}
-            rows.append(row | ({"error": failure(process)} if process.returncode else json.loads(process.stdout)))
+            rows.append(
+                row | ({"error": failure(process)} if process.returncode else json.loads(process.stdout))
+            )
             if not process.returncode:
                 working[entry] = rows[-1]
         for count in threads if working else ():

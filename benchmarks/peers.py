@@ -26,10 +26,15 @@ PUBLISHED = "Xenova/all-MiniLM-L6-v2"
 
 def _function(workload: Workload) -> Any:
     signature = workload.original.signature
-    specs = [tf.TensorSpec(one.sized(signature.batch, signature.lengths[-1]), one.dtype, one.name) for one in signature.inputs]
+    specs = [
+        tf.TensorSpec(one.sized(signature.batch, signature.lengths[-1]), one.dtype, one.name)
+        for one in signature.inputs
+    ]
 
     def forward(*tensors: Any) -> Any:
-        return workload.original.forward({spec.name: tensor for spec, tensor in zip(specs, tensors, strict=True)})
+        return workload.original.forward(
+            {spec.name: tensor for spec, tensor in zip(specs, tensors, strict=True)}
+        )
 
     return tf.function(forward, input_signature=specs, autograph=False)
 
@@ -54,7 +59,11 @@ def _converter(mode: str, workload: Workload, path: Path) -> None:
 def _quantizer(algorithm: str, bits: int, workload: Workload, path: Path) -> None:
     rules = recipe._dynamic_wix_afp32(bits, operation_name="FULLY_CONNECTED", algorithm_key=algorithm)
     tool = quantizer.Quantizer(str(file_of("TFLite float", workload)), rules)
-    calibrated = tool.calibrate({"serving_default": _feeds(workload)}, num_threads=2) if tool.need_calibration else None
+    calibrated = (
+        tool.calibrate({"serving_default": _feeds(workload)}, num_threads=2)
+        if tool.need_calibration
+        else None
+    )
     path.write_bytes(tool.quantize(calibrated).quantized_model)
 
 
@@ -68,12 +77,14 @@ def _download(file: str, workload: Workload, path: Path) -> None:
 
 
 def _optimized(base: str, workload: Workload, path: Path) -> None:
-    optimizer.optimize_model(str(file_of(base, workload)), opt_level=1).save_model_to_file(str(path))
+    optimizer.optimize_model(str(file_of(base, workload)), opt_level=0).save_model_to_file(str(path))
 
 
 def _dynamic(base: str, workload: Workload, path: Path, **settings: Any) -> None:
     extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    quantization.quantize_dynamic(file_of(base, workload), path, per_channel=True, extra_options=extra, **settings)
+    quantization.quantize_dynamic(
+        file_of(base, workload), path, per_channel=True, extra_options=extra, **settings
+    )
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -85,8 +96,13 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def _static(workload: Workload, path: Path) -> None:
-    unsigned = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QUInt8}
-    quantization.quantize_static(file_of("ONNX float", workload), path, _Reader(_feeds(workload)), per_channel=True, **unsigned)
+    unsigned = {
+        "activation_type": quantization.QuantType.QUInt8,
+        "weight_type": quantization.QuantType.QUInt8,
+    }
+    quantization.quantize_static(
+        file_of("ONNX float", workload), path, _Reader(_feeds(workload)), per_channel=True, **unsigned
+    )
 
 
 def _ort_int4(workload: Workload, path: Path) -> None:

@@ -35,12 +35,17 @@ def _runner(path: Path, runtime: str, threads: int, output: str) -> Runner:
 
     def published(feed: Arrays) -> Array:
         wide = {name: array.astype(np.int64) for name, array in feed.items()}
-        pooled = interpreter("", wide | {"token_type_ids": 0 * wide["input_ids"]})["last_hidden_state"].mean(1)
+        pooled = interpreter("", wide | {"token_type_ids": 0 * wide["input_ids"]})["last_hidden_state"].mean(
+            1
+        )
         return pooled / np.linalg.norm(pooled)
 
     def stock(feed: Arrays) -> Array:
         if "input_ids" in feed:
-            feed = {name: np.pad(array, [(0, 0), (0, TEXT_LENGTH - array.shape[1])]) for name, array in feed.items()}
+            feed = {
+                name: np.pad(array, [(0, 0), (0, TEXT_LENGTH - array.shape[1])])
+                for name, array in feed.items()
+            }
         return interpreter("serving_default", feed)[output]
 
     return published if path.name.startswith("published") else stock

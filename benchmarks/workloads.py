@@ -62,7 +62,9 @@ class Workload:
             return self.original.read_text(sentences(longest=40), [])
         # Longer inputs are windows end to end, as the checkpoints have only 512 positions.
         length = self.original.signature.lengths[-1]
-        windows = samples_of(open_data(sentences()), self._open(seq_len=min(length, _WINDOW), padding_mask=False), [])
+        windows = samples_of(
+            open_data(sentences()), self._open(seq_len=min(length, _WINDOW), padding_mask=False), []
+        )
         count = max(length // _WINDOW, 1)
         return ({"x": np.concatenate([one["x"] for one in islice(windows, count)], 1)} for _ in iter(int, 1))
 
@@ -77,7 +79,9 @@ class Workload:
             feeds = [inputs.validate(signature, batch)[0] for batch in batches]
             name = signature.outputs[0].name
             answers = [{name: self.original.expected(feed)[name]} for feed in feeds]
-            path.write_bytes(vectors.pack({"calibration": calibration, vectors.INPUT: feeds, vectors.ORIGINAL: answers}))
+            path.write_bytes(
+                vectors.pack({"calibration": calibration, vectors.INPUT: feeds, vectors.ORIGINAL: answers})
+            )
         return path
 
     @cached_property

@@ -31,12 +31,8 @@ def attempts(
 ) -> Iterator[tuple[Recipe, Plan]]:
     """The recipe as asked for, then ever more careful ones. Stop reading at the first that passes."""
     yield recipe, plan
-    if recipe.precision not in ("int8", "int4"):
+    if not recipe.is_quantized:
         return
-    if not recipe.token_scales:
-        recipe = replace(recipe, token_scales=True)
-        plan = make_plan(sites, seen, recipe)
-        yield recipe, plan
 
     names, cases = site_names(sites), tuning_cases()
     exact = make_plan(sites, seen, replace(recipe, float_sites=names))

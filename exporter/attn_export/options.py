@@ -60,6 +60,10 @@ class Options:
             _one_of("--target", self.target, BOARDS)
         if (self.target or self.variants) and self.precision != "int8":
             raise AttnError("--target and --variants choose among int8 recipes. Add --int8, or drop them.")
+        if self.precision == "integer-only" and len(self.lengths) > 1:
+            raise AttnError(
+                "--integer-only takes one --seq-len. With --padding-mask it accepts shorter inputs too."
+            )
         if self.precision == "integer-only" and self.calibration is None:
             raise AttnError("--integer-only fixes every range in advance, so it needs --calibration data.")
 

@@ -30,7 +30,6 @@ class Original:
     judge: Forward | None = None  # the user's own object, where `root` is a copy of it
     task: Task = field(default_factory=Task)
     notes: tuple[str, ...] = ()
-    one_scale_is_safe: bool = False  # every token may see every other anyway: one row, one layer, not causal
     uniform_inputs: bool = False  # synthetic samples are uniform in [0, 1) instead of standard normal
     tokenizer: str | None = None  # the contents of tokenizer.json
     read_text: TextReader | None = None

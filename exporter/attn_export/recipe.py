@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attn_export.options import DEFAULT_MIN_SNR, Options
 
@@ -12,8 +12,9 @@ class Recipe:
     name: str
     precision: str
     min_snr: float
-    rotation: int = 32  # input channels mixed together before rounding
-    token_scales: bool = True  # one activation scale per token, or one for the whole input
+    rotation: int = 16  # input channels mixed together before rounding
+    limit_pairs: bool = False  # keep uint8 x int8 products from saturating on AVX2
+    half_arithmetic: bool = False  # let XNNPACK do the float work in fp16 where the core can
     float_sites: tuple[str, ...] = ()
 
     @property
@@ -21,11 +22,18 @@ class Recipe:
         return self.precision not in ("float32", "fp16")
 
 
-def recipes_for(options: Options, one_scale_is_safe: bool) -> list[Recipe]:
-    """The bundle's recipes, the default first."""
-    min_snr = options.min_snr or DEFAULT_MIN_SNR[options.precision]
-    token_scales = not (one_scale_is_safe and options.format == "onnx")
-    default = Recipe(options.precision, options.precision, min_snr, token_scales=token_scales)
-    if not options.variants:
-        return [default]
-    return [default, Recipe("float32", "float32", min_snr)]
+def recipes_for(options: Options) -> list[Recipe]:
+    """The bundle's recipes, the default first. docs/precision.md has the evidence for each choice."""
+    precision, is_onnx = options.precision, options.format == "onnx"
+    # With no statistics to smooth by, rotation alone deals with loud channels, so it is wider.
+    is_wide = options.calibration is None or precision == "int4" or options.target in ("pi3", "pi4")
+    plain = Recipe(
+        precision,
+        precision,
+        options.min_snr or DEFAULT_MIN_SNR[precision],
+        rotation=32 if is_wide else 16,
+        limit_pairs=is_onnx and precision != "int4" and options.target is None,
+    )
+    half = replace(plain, name="int8-half", half_arithmetic=True)
+    candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]
+    return [*candidates, Recipe("float32", "float32", plain.min_snr)] if options.variants else candidates[:1]

@@ -109,20 +109,21 @@ class Model:
     def _invoke(self, graph: str, arrays: Arrays) -> Arrays:
         grids = self.variant.quantization
         if grids:
-            arrays = {name: _quantize(name, array, *grids[name]) for name, array in arrays.items()}
+            arrays = arrays | {"x": _quantize(arrays, *grids["x"])}
         outputs = self._interpreter(graph, arrays)
         if grids:
             outputs = {name: _dequantize(array, *grids[name]) for name, array in outputs.items()}
         return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
 
 
-def _quantize(name: str, array: Array, scale: float, zero_point: int) -> Array:
+def _quantize(arrays: Arrays, scale: float, zero_point: int) -> Array:
+    array = arrays["x"] * (arrays["mask"][..., None] != 0) if "mask" in arrays else arrays["x"]
     steps = np.rint(array / np.float32(scale)) + np.float32(zero_point)
     clipped: Array = np.clip(steps, -128, 127)
     lost = steps - clipped
     if np.vdot(lost, lost) > 0.01 * np.vdot(array, array) / scale**2:  # worse than 20 dB before it starts
         raise AttnError(
-            f"input {name!r} spans {array.min():g} to {array.max():g}; this integer-only model covers "
+            f"input 'x' spans {array.min():g} to {array.max():g}; this integer-only model covers "
             f"{(-128 - zero_point) * scale:g} to {(127 - zero_point) * scale:g}. "
             "Calibrate on data like this, or export with --int8."
         )

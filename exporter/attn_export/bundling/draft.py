@@ -12,6 +12,7 @@ from attn_export.bundling.checker import checker_bytes
 from attn_export.data.cases import cases_of, stored_cases
 from attn_export.data.split import Split
 from attn_export.diagnostics import Diagnostics
+from attn_export.emulation.guest import check_emulated
 from attn_export.inspection.model_file import ModelFile
 from attn_export.inspection.reading import read_model
 from attn_export.inspection.traps import runtimes_for
@@ -138,6 +139,23 @@ class Draft:
             return Parity(failures=(f"the interpreter crashed ({child.cause_of_death(process)})",))
         self._vectors[variant.name] = vectors.unpack(answers.read_bytes())[variant.name]
         return Parity.from_dict(json.loads(process.stdout.splitlines()[-1]))
+
+    def doubt_on_pi5(self, name: str) -> str | None:
+        """Why a variant is not proved on a core with fp16 arithmetic, which this computer may lack."""
+        self._write(VECTORS_FILE, vectors.pack(self._vectors))
+        self._write_manifest()
+        try:
+            results = check_emulated(self._folder, "pi5", "bookworm", None, name)
+        except AttnError as error:
+            return str(error)
+        return next((failure for result in results for failure in result.parity.failures), None)
+
+    def clear(self) -> None:
+        """Forget the variants added so far; the next is the default."""
+        for name in self._variants:
+            self._vectors.pop(name, None)
+        self._variants.clear()
+        self._results.clear()
 
 
 def _variant(recipe: Recipe, file: str, model: ModelFile, diagnostics: Diagnostics) -> Variant:

@@ -17,11 +17,12 @@ from attn_export.lowering.sites import Plan, Site
 from attn_export.lowering.swap import lowered
 from attn_export.lowering.tracing import input_key, output_key, trace
 from attn_export.original import Original
+from attn_export.recipe import Recipe
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.manifest import BATCH, SEQ, Signature, TensorSpec
 
 
-def convert(original: Original, sites: Sequence[Site], plan: Plan) -> bytes:
+def convert(original: Original, sites: Sequence[Site], plan: Plan, recipe: Recipe) -> bytes:
     dialect, signature = OnnxDialect(), original.signature
     forward = lowered(original, sites, plan, dialect)
     main = Graph("%", {})

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from onnx import TensorProto
 
-from attn_export.formats.onnx_graph import Graph
+from attn_export.formats.onnx_graph import Graph, int8_weights
 from attn_export.formats.stand_ins import StandInDialect, pack_nibbles
 from attn_export.lowering import core
 from attn_export.lowering.dialect import Operand
@@ -33,11 +33,12 @@ class OnnxDialect(StandInDialect):
                 y = graph.node("MatMul", source, kernel)
             elif weights.bits == 4:
                 y = _int4_product(graph, source, projection)
-            elif projection.token_scales:
-                y = _int8_product(graph, _quantize_tokens(graph, source, x.shape), projection)
-            else:  # with one scale for the tensor the kernel adds the bias too
-                quantized = graph.multiple(3, "DynamicQuantizeLinear", source)
-                return _int8_product(graph, quantized, projection, graph.constant(projection.bias))
+            else:
+                values, step, zero = _quantize_tokens(graph, source, x.shape)
+                kernel, scales, kernel_zero = int8_weights(graph, weights)
+                y = graph.node(
+                    "com.microsoft.MatMulIntegerToFloat", values, kernel, step, scales, zero, kernel_zero
+                )
             return graph.node("Add", y, graph.constant(projection.bias)) if projection.bias.any() else y
 
         return self.stand_in(spell, [x], [*x.shape[:-1], weights.values.shape[1]])
@@ -99,15 +100,6 @@ def _quantize_tokens(graph: Graph, x: str, shape: Sequence[int]) -> list[str]:
         "QuantizeLinear", graph.reshape(x, [tokens, -1]), graph.reshape(step, [-1]), zeros, axis=0
     )
     return [graph.reshape(flat, shape), step, graph.constant(np.uint8(128))]
-
-
-def _int8_product(graph: Graph, quantized: Sequence[str], projection: Projection, bias: str = "") -> str:
-    values, scale, zero_point = quantized
-    weights = projection.weights
-    kernel, scales = graph.constant(weights.values, weights.site), graph.constant(weights.scales)
-    return graph.node(
-        "com.microsoft.MatMulIntegerToFloat", values, kernel, scale, scales, zero_point, "", bias
-    )
 
 
 def _int4_product(graph: Graph, x: str, projection: Projection) -> str:

@@ -11,6 +11,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from attn_export.inspection.model_file import WEIGHTS_SUFFIX
+from attn_export.quantize.projection import Stored
+from attn_export.quantize.saturation import can_saturate
 
 IR_VERSION, OPSET, MICROSOFT = 8, 17, "com.microsoft"  # what onnxruntime 1.16 and later load
 
@@ -50,6 +52,14 @@ class Graph:
         self.nodes.append(helper.make_node("Identity", [tensor], [name]))
 
 
+def int8_weights(graph: Graph, weights: Stored) -> list[str]:
+    """Values, scales and zero points. Weights that could saturate as int8 are written as uint8, which cannot."""
+    values, zeros = weights.values, np.zeros(weights.values.shape[1], np.int8)
+    if can_saturate(values):
+        values, zeros = (array.view(np.uint8) ^ 128 for array in (values, zeros))
+    return [graph.constant(values, weights.site), graph.constant(weights.scales), graph.constant(zeros)]
+
+
 def value_info(name: str, dtype: str, shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
@@ -59,6 +69,7 @@ def serialize(
     inputs: Sequence[onnx.ValueInfoProto],
     outputs: Sequence[onnx.ValueInfoProto],
     shapes: Sequence[onnx.ValueInfoProto] = (),
+    metadata: dict[str, str] | None = None,
 ) -> bytes:
     initializers = list(graph.initializers.values())
     model = helper.make_model(
@@ -67,4 +78,5 @@ def serialize(
         opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(MICROSOFT, 1)],
         producer_name="attn-export",
     )
+    helper.set_model_props(model, metadata or {})
     return model.SerializeToString(deterministic=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
@@ -16,11 +17,14 @@ from attn_export.lowering.sites import Plan, Site
 from attn_export.lowering.swap import lowered
 from attn_export.lowering.tracing import input_key, output_key, trace
 from attn_export.original import Original
+from attn_export.recipe import Recipe
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.manifest import Signature
 
+HALF_LIMIT = 30_000  # two of these add up to less than fp16's largest number
 
-def convert(original: Original, sites: Sequence[Site], plan: Plan) -> bytes:
+
+def convert(original: Original, sites: Sequence[Site], plan: Plan, recipe: Recipe) -> bytes:
     dialect, signature = TFLiteDialect(), original.signature
     forward = lowered(original, sites, plan, dialect)
     # The converter orders graphs by name. The longest goes first, where bare interpreters look.
@@ -39,7 +43,19 @@ def convert(original: Original, sites: Sequence[Site], plan: Plan) -> bytes:
         _fill_stand_ins(Graph(model, subgraph), dialect.spellings)
     for definition, length in zip(model.signatureDefs, lengths, strict=True):
         _restore_names(definition, model.subgraphs[definition.subgraphIndex], signature, length)
+    model.metadata = _allow_half_arithmetic(model) if recipe.half_arithmetic else None
     return serialize(model)
+
+
+def _allow_half_arithmetic(model: Any) -> list[Any]:
+    """The metadata that lets XNNPACK compute in fp16 on cores that can. Others ignore it."""
+    for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors):
+        buffer = model.buffers[tensor.buffer]
+        if tensor.type == schema.TensorType.FLOAT32 and buffer.data is not None:
+            # Masks' scores would become infinite, and zero times that is NaN.
+            buffer.data = np.clip(buffer.data.view(np.float32), -HALF_LIMIT, HALF_LIMIT).view(np.uint8)
+    model.buffers.append(schema.BufferT(np.frombuffer(b"fp16accfp16", np.uint8)))
+    return [schema.MetadataT("reduced_precision_support", len(model.buffers) - 1)]
 
 
 def _run_converter(functions: list[Any]) -> bytes:

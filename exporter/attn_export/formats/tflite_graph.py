@@ -37,8 +37,10 @@ class Graph:
         self.subgraph.tensors.append(tensor)
         return len(self.subgraph.tensors) - 1
 
-    def constant(self, values: Array, site: str | None = None, scales: Any = None, bits: int = 8) -> int:
-        index = self.tensor(values.shape, "int4" if bits == 4 else values.dtype.name, scales)
+    def constant(
+        self, values: Array, site: str | None = None, scales: Any = None, bits: int = 8, zero_point: int = 0
+    ) -> int:
+        index = self.tensor(values.shape, "int4" if bits == 4 else values.dtype.name, scales, zero_point)
         buffer = schema.BufferT()
         buffer.data = (
             pack_nibbles(values) if bits == 4 else np.ascontiguousarray(values).view(np.uint8).ravel()
@@ -93,8 +95,10 @@ def serialize(model: Any) -> bytes:
         for operator in subgraph.operators:
             code = model.operatorCodes[operator.opcodeIndex]
             operator.opcodeIndex = codes.add((code.builtinCode, code.version), code)
+    for entry in model.metadata or ():
+        entry.buffer = buffers.add(entry.name, model.buffers[entry.buffer])
     model.buffers, model.operatorCodes = buffers.items, codes.items
-    model.metadata, model.metadataBuffer, model.description = None, None, "attn-export"
+    model.metadataBuffer, model.description = None, "attn-export"
     builder = flatbuffers.Builder(sum(len(buffer.data) for buffer in buffers.items[1:]) + (1 << 20))
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())

@@ -19,6 +19,7 @@ class Value:
     is_constant: bool = False
     scales: tuple[float, ...] = ()
     zero_point: int = 0
+    can_saturate: bool = False  # ONNX int8 weights, on AVX2
 
     @property
     def count(self) -> int:
@@ -74,7 +75,9 @@ class ModelFile:
             for value in operator.inputs:
                 if value and WEIGHTS_SUFFIX in value.name:
                     is_packed = operator.kind.endswith("MatMulNBits")
-                    types[value.name.rpartition(WEIGHTS_SUFFIX)[0]] = "int4" if is_packed else value.dtype
+                    types[value.name.rpartition(WEIGHTS_SUFFIX)[0]] = (
+                        "int4" if is_packed else value.dtype.lstrip("u")
+                    )
         return types
 
     def integer_interface(self) -> dict[str, tuple[float, int]]:

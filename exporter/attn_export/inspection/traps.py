@@ -11,6 +11,15 @@ from attn_runtime.runtimes import FOR_FORMAT, ONNXRUNTIME, TFLITE_RUNTIME
 
 REFUSED, CRASHES, WRONG, CAUTION = "does not load", "crashes", "wrong output", "caution"
 _OLD, _BOTH, _ORT = (TFLITE_RUNTIME,), FOR_FORMAT["tflite"], (ONNXRUNTIME,)
+_UINT8_BY_INT8 = (
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "DynamicQuantizeMatMul",
+    "QAttention",
+    "QGemm",
+    "QLinearMatMul",
+    "DequantizeLinear",
+)
 _ORT_1_16 = {"ir": 9, "ai.onnx": 19}
 _ORT_1_32 = {"ir": 14, "ai.onnx": 28}
 
@@ -59,7 +68,11 @@ def _tflite_traps(operator: Operator) -> Iterator[Trap]:
     elif operator.version > newest:
         yield Trap(REFUSED, _OLD, f"{kind} has version {operator.version}, and the limit is {newest}")
     elif kind == "FULLY_CONNECTED" and first and per_channel:
-        if first.dtype == "float32":
+        if second and second.dtype == "int4":
+            yield Trap(
+                WRONG, _OLD, "int4 FULLY_CONNECTED with per-channel scales is right for some shapes only"
+            )
+        elif first.dtype == "float32":
             yield Trap(
                 WRONG, _OLD, "dynamic int8 FULLY_CONNECTED with per-channel scales loads and returns noise"
             )
@@ -97,7 +110,6 @@ def _onnx_traps(model: ModelFile, operator: Operator) -> Iterator[Trap]:
 
     domain, _, kind = operator.kind.rpartition(".")
     one_row = bool(model.inputs) and model.inputs[0].shape[:1] == (1,)
-    second = operator.input(1)
     # onnxruntime has a few operators of its own in the standard domain.
     if not domain and not onnx.defs.has(kind) and "LayerNormalization" not in kind:
         yield Trap(
@@ -123,10 +135,8 @@ def _onnx_traps(model: ModelFile, operator: Operator) -> Iterator[Trap]:
         yield Trap(
             CAUTION, _ORT, f"{kind} masks by adding -10000, so a fully masked row attends to everything"
         )
-    if (
-        kind in ("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
-        and second
-        and second.dtype == "int8"
-    ):
-        cause = "on x86 with AVX2 and no VNNI, int8 products saturate unless session.x64quantprecision=1 (attn-runtime sets it)"
+    if kind in _UINT8_BY_INT8 and any(value and value.can_saturate for value in operator.inputs):
+        cause = (
+            "its int8 weights saturate on x86 with AVX2 and no VNNI, unless session.x64quantprecision is 1"
+        )
         yield Trap(CAUTION, _ORT, cause)

@@ -40,14 +40,12 @@ class Dialect:
 
     def condition(self, x: Tensor, projection: Projection, keep: Tensor | None) -> Tensor:
         """Centre, smooth and rotate."""
-        if keep is not None and projection.token_scales:
+        if keep is not None:
             x *= keep
         if projection.centre is not None:
             x -= projection.centre
         if projection.gain is not None:
             x *= projection.gain
-        if keep is not None and not projection.token_scales:
-            x *= keep  # after centring, so that padding cannot widen the scale that all tokens share
         block, width = projection.rotation, len(projection.weights.values)
         if block == 1:
             return x
@@ -57,9 +55,8 @@ class Dialect:
 
     def multiply(self, x: Tensor, projection: Projection) -> Tensor:
         if projection.weights.scales is not None:
-            axis = -1 if projection.token_scales else None
-            high = tf.maximum(tf.reduce_max(x, axis, keepdims=True), 0)
-            low = tf.minimum(tf.reduce_min(x, axis, keepdims=True), 0)
+            high = tf.maximum(tf.reduce_max(x, -1, keepdims=True), 0)
+            low = tf.minimum(tf.reduce_min(x, -1, keepdims=True), 0)
             step = tf.maximum((high - low) / 255, 1e-30)
             x = tf.round(x / step) * step
         return tf.tensordot(x, projection.weights.dequantized(), 1) + projection.bias

@@ -172,7 +172,9 @@ class ConvolutionSite(Site):
             stored = store_integers(self.path, kernel, 8)
         else:
             stored = store_floats(self.path, kernel, recipe.precision)
-        bias = np.asarray(self.layer.bias) if self.layer.use_bias else np.zeros(self.layer.filters, np.float32)
+        bias = (
+            np.asarray(self.layer.bias) if self.layer.use_bias else np.zeros(self.layer.filters, np.float32)
+        )
         return {self.path: (stored, bias)}
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:  # type: ignore[override]

@@ -145,7 +145,11 @@ def _plain_site(path: str, layer: Any, x: Tensor) -> Site | None:
     if type(layer).call is not kind.call:
         return None
     if kind is _LAYERS.LayerNormalization:
-        return NormSite(path, layer, x.shape[-1]) if layer.axis == [len(x.shape) - 1] and not layer.rms_scaling else None
+        return (
+            NormSite(path, layer, x.shape[-1])
+            if layer.axis == [len(x.shape) - 1] and not layer.rms_scaling
+            else None
+        )
     if max(math.prod(weight.shape) for weight in layer.weights) < MIN_WEIGHTS:
         return None
     if kind is _LAYERS.Dense:

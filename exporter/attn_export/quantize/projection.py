@@ -8,6 +8,7 @@ import numpy as np
 
 from attn_export.quantize.matrices import rotate_rows
 from attn_export.quantize.rounding import column_scales, round_nearest, round_with_feedback
+from attn_export.quantize.saturation import MAX_PAIR_SUM, largest_pair_sums
 from attn_export.quantize.statistics import Moments
 from attn_export.recipe import Recipe
 from attn_export.weights import Linear
@@ -37,7 +38,6 @@ class Projection:
     centre: Array | None = None
     gain: Array | None = None
     rotation: int = 1
-    token_scales: bool = True
 
     def columns(self, start: int, stop: int) -> Projection:
         stored, chosen = self.weights, slice(start, stop)
@@ -95,13 +95,20 @@ def quantize(site: str, product: Product, recipe: Recipe) -> Projection:
         kernel = rotate_rows(np.pad(kernel / gain[:, None], ((0, padding), (0, 0))), block)
         covariance = np.pad(covariance * np.outer(gain, gain), (0, padding))
         covariance = rotate_rows(rotate_rows(covariance, block).T, block)
-    bits = 4 if recipe.precision == "int4" else 8
-    scales = column_scales(kernel, bits)
     return Projection(
-        Stored(site, round_with_feedback(kernel, scales, covariance, bits), scales, bits),
+        round_kernel(site, kernel, covariance, recipe),
         product.linear.bias.astype(np.float32),
         centre=moments.mean if moments.mean.any() else None,
         gain=gain,
         rotation=block,
-        token_scales=recipe.token_scales,
+    )
+
+
+def round_kernel(site: str, kernel: Array, covariance: Array, recipe: Recipe) -> Stored:
+    bits = 4 if recipe.precision == "int4" else 8
+    scales = column_scales(kernel, bits)
+    if recipe.limit_pairs:
+        scales = np.maximum(scales, largest_pair_sums(kernel) / np.float32(MAX_PAIR_SUM - 1))
+    return Stored(
+        site, round_with_feedback(kernel, scales, covariance, bits, recipe.limit_pairs), scales, bits
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from attn_export.quantize.matrices import damped
+from attn_export.quantize.saturation import MAX_PAIR_SUM
 from attn_runtime.arrays import Array
 
 _PANEL = 128  # rows whose feedback is applied in one matrix product
@@ -32,7 +33,9 @@ def column_scales(matrix: Array, bits: int) -> Array:
     return candidates[np.argmin(errors, axis=0), np.arange(len(scales))]
 
 
-def round_with_feedback(kernel: Array, scales: Array, covariance: Array, bits: int) -> Array:
+def round_with_feedback(
+    kernel: Array, scales: Array, covariance: Array, bits: int, limit_pairs: bool = False
+) -> Array:
     """GPTQ: each row is rounded after taking up the errors of the rows before it.
 
     This is its LDL form, which needs one Cholesky factor of the input covariance and no inverse.
@@ -42,11 +45,14 @@ def round_with_feedback(kernel: Array, scales: Array, covariance: Array, bits: i
     factor = np.linalg.cholesky(damped(covariance[np.ix_(backwards, backwards)], 0.01))[::-1, ::-1]
     feedback = np.ascontiguousarray((factor / np.diag(factor)).T, np.float32)  # unit lower triangular
     steps = (kernel[order] / scales).astype(np.float32)
-    integers, errors = np.empty(steps.shape, np.int8), np.empty_like(steps)
+    integers, errors = np.zeros(steps.shape, np.int8), np.empty_like(steps)
     for start in range(0, len(steps), _PANEL):
         panel = slice(start, start + _PANEL)
         targets = steps[panel] + feedback[panel, :start] @ errors[:start]
         for row, target in enumerate(targets, start):
             rounded = np.clip(np.rint(target + feedback[row, start:row] @ errors[start:row]), *_limits(bits))
+            if limit_pairs and order[row] ^ 1 < len(steps):
+                partner = integers[order[row] ^ 1].astype(np.float32)  # zeros until it is rounded
+                rounded = np.clip(rounded, -MAX_PAIR_SUM - partner, MAX_PAIR_SUM - partner)
             integers[order[row]], errors[row] = rounded, steps[row] - rounded
     return integers

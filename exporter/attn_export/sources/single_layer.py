@@ -59,10 +59,7 @@ def from_weights(
 
     masks = [flag[2:].replace("-", " ") for flag in options.layer_flags if flag != "--integer-only"]
     description = ", ".join([f"{weights.heads} heads", f"width {weights.output.outputs}", *masks])
-    one_scale_is_safe = signature.batch == 1 and not options.causal
-    return Original(
-        "self-attention", description, layer, forward, signature, one_scale_is_safe=one_scale_is_safe
-    )
+    return Original("self-attention", description, layer, forward, signature)
 
 
 def from_layer(layer: Any, options: Options, data: Data | None, length: int | None = None) -> Original:

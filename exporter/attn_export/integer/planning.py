@@ -1,0 +1,133 @@
+"""Choose the integer layer's weights, and the range of each tensor, by simulating it in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from attn_export.integer.attention import ABOVE_KNEE, COARSE, FINE, Grid, IntegerLayer, attention
+from attn_export.lowering.sites import AttentionSite
+from attn_export.quantize.attention import OUTPUT, rewrite
+from attn_export.quantize.projection import Product, Stored, round_kernel
+from attn_export.quantize.statistics import Moments
+from attn_export.recipe import Recipe
+from attn_runtime import inputs
+from attn_runtime.arrays import Array, Arrays
+from attn_runtime.parity import energy
+
+SEARCH_TOKENS = 1024
+_SHRINKS = (0.87, 0.75, 0.62, 0.5)
+_SYMMETRIC = ("k", "v")  # XNNPACK multiplies two int8 tensors only if the second has a zero point of 0
+
+
+class _Tensor(NamedTuple):
+    values: Array
+    grid: Grid | None
+
+
+class _Simulation:
+    """Operations in float. A tensor that has no grid yet is left exact, and its range is noted."""
+
+    def __init__(self, grids: Mapping[str, Grid], mask: Array | None) -> None:
+        self.grids, self.mask = grids, mask
+        self.ranges: dict[str, tuple[float, float]] = {}
+
+    def named(self, values: Array, name: str) -> _Tensor:
+        if name not in self.grids:
+            self.ranges[name] = float(values.min()), float(values.max())
+        return _on_grid(values, self.grids.get(name))
+
+    def linear(self, x: _Tensor, kernel: Stored, bias: Array, name: str) -> _Tensor:
+        return self.named(np.tensordot(x.values, kernel.dequantized(), 1) + bias, name)
+
+    def rearrange(self, x: _Tensor, before: list[int], order: list[int], after: list[int]) -> _Tensor:
+        return _Tensor(np.ascontiguousarray(x.values.reshape(before).transpose(order)).reshape(after), x.grid)
+
+    def matmul(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
+        return self.named(left.values @ right.values, name)
+
+    def softmax(self, scores: _Tensor) -> tuple[_Tensor, _Tensor]:
+        weights = np.exp(scores.values - scores.values.max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
+        return _on_grid(weights, FINE), _on_grid(weights, COARSE)
+
+    def above_knee(self, coarse: _Tensor) -> _Tensor:
+        return _Tensor(
+            np.maximum(coarse.values - (ABOVE_KNEE.zero - COARSE.zero) * COARSE.scale, 0), ABOVE_KNEE
+        )
+
+    def add(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
+        return self.named(left.values + right.values, name)
+
+    def fill(self, x: _Tensor, keep: Array | list[int], level: int) -> _Tensor:
+        kept = np.reshape(np.asarray(self.mask), keep) if isinstance(keep, list) else keep
+        filler = (level - x.grid.zero) * x.grid.scale if x.grid else -1e30 * (level == -128)
+        return _Tensor(np.where(kept, x.values, np.float32(filler)), x.grid)
+
+
+def _on_grid(values: Array, grid: Grid | None) -> _Tensor:
+    if grid is None:
+        return _Tensor(values, None)
+    return _Tensor(
+        np.clip(np.rint(values / grid.scale), -128 - grid.zero, 127 - grid.zero) * grid.scale, grid
+    )
+
+
+def _grid(name: str, low: float, high: float) -> Grid:
+    if name in _SYMMETRIC:
+        return Grid(Grid.covering(0, 2 * max(high, -low)).scale, 0)
+    return Grid.covering(low, high)
+
+
+def _linear(site: str, product: Product, recipe: Recipe) -> tuple[Stored, Array]:
+    kernel = round_kernel(site, product.linear.kernel, product.moments.covariance, recipe)
+    # A column of zeros has a tiny scale, in whose steps its bias would not fit in 32 bits.
+    scales = np.where(kernel.values.any(0), np.asarray(kernel.scales), np.max(np.asarray(kernel.scales)))
+    kernel = replace(kernel, scales=scales)
+    return kernel, product.linear.bias - product.moments.mean @ kernel.dequantized()
+
+
+def plan_layer(
+    site: AttentionSite, seen: Mapping[str, Moments], recipe: Recipe, samples: Sequence[Arrays]
+) -> IntegerLayer:
+    joint, out = site.names
+    moments = dict.fromkeys("qkv", seen[joint]) | {OUTPUT: seen[out]}
+    products = rewrite(site.weights, ("q", "k", "v"), moments, balance=True).products
+    linears = {name: _linear(joint, products[name], recipe) for name in "qkv"}
+    linears["output"] = _linear(out, products[OUTPUT], recipe)
+    layer = IntegerLayer(site.weights.heads, site.layer.causal, linears, {})
+
+    def simulate(grids: dict[str, Grid], feed: Arrays) -> tuple[Array, dict[str, tuple[float, float]]]:
+        ops, x, mask = _Simulation(grids, feed.get("mask")), feed["x"], feed.get("mask")
+        x = x if mask is None else np.where(mask[..., None], x, 0)
+        planned = replace(layer, grids={"output": Grid(1, 0)} | grids)
+        return attention(
+            ops, planned, ops.named(x, "x"), len(x), x.shape[1], mask is not None
+        ).values, ops.ranges
+
+    seen_ranges = [simulate({}, sample)[1] for sample in samples]
+    ranges = {
+        name: (min(one[name][0] for one in seen_ranges), max(one[name][1] for one in seen_ranges))
+        for name in seen_ranges[0]
+    }
+    if layer.causal or "mask" in samples[0]:  # hidden keys take the lowest score, which must weigh nothing
+        ranges["scores"] = ranges["scores"][0] - np.log(16 * samples[0]["x"].shape[1]), ranges["scores"][1]
+    feed = inputs.concatenate(list(samples[: max(SEARCH_TOKENS // samples[0]["x"].shape[1], 1)]))
+    exact = simulate({}, feed)[0]
+
+    def error(name: str, span: tuple[float, float]) -> float:
+        return energy(simulate({name: _grid(name, *span)}, feed)[0] - exact)
+
+    # Clipping a few extremes buys finer steps for the rest. Each end moves in while the output gains.
+    for name in (name for name in ranges if name != "x"):
+        full, least = ranges[name], error(name, ranges[name])
+        for ends in [(0, 1)] if name in _SYMMETRIC else [(0,), (1,)]:
+            for shrink in _SHRINKS:
+                low, high = (full[end] * shrink if end in ends else ranges[name][end] for end in (0, 1))
+                if (found := error(name, (low, high))) >= least:
+                    break
+                ranges[name], least = (low, high), found
+    return replace(layer, grids={name: _grid(name, *span) for name, span in ranges.items()})
