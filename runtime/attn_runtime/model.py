@@ -18,6 +18,7 @@ from attn_runtime.manifest import TOKENIZER_FILE, Variant
 from attn_runtime.text import TEXT_INPUTS, Tokenizer
 
 MAX_THREADS = 256
+MAX_CLIPPED = 0.01  # of an integer-only input's energy; more would leave under 20 dB before the model starts
 
 
 class Model:
@@ -121,7 +122,7 @@ def _quantize(arrays: Arrays, scale: float, zero_point: int) -> Array:
     steps = np.rint(array / np.float32(scale)) + np.float32(zero_point)
     clipped: Array = np.clip(steps, -128, 127)
     lost = steps - clipped
-    if np.vdot(lost, lost) > 0.01 * np.vdot(array, array) / scale**2:  # worse than 20 dB before it starts
+    if np.vdot(lost, lost) > MAX_CLIPPED * np.vdot(array, array) / scale**2:
         raise AttnError(
             f"input 'x' spans {array.min():g} to {array.max():g}; this integer-only model covers "
             f"{(-128 - zero_point) * scale:g} to {(127 - zero_point) * scale:g}. "

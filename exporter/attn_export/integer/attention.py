@@ -24,10 +24,10 @@ class Grid(NamedTuple):
         return cls(scale, int(np.clip(round(-128 - low / scale), -128, 127)))
 
 
-# One int8 attention weight has a step of 1/255, which erases attention spread over many keys. So each
-# is the sum of two: its part up to KNEE / 255 in fine steps, and the rest in coarse ones.
+# One int8 attention weight has a step of 1/256, which erases attention spread over many keys. So each
+# is the sum of two: its part up to KNEE / 256 in fine steps, and the rest in coarse ones.
 KNEE = 16
-FINE, COARSE = Grid(1 / 4064, -128), Grid(1 / 255, -128)
+FINE, COARSE = Grid(1 / 4080, -128), Grid(1 / 256, -128)
 ABOVE_KNEE = Grid(COARSE.scale, KNEE - 128)
 
 

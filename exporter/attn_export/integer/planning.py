@@ -16,10 +16,11 @@ from attn_export.quantize.statistics import Moments
 from attn_export.recipe import Recipe
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
+from attn_runtime.model import MAX_CLIPPED
 from attn_runtime.parity import energy
 
 SEARCH_TOKENS = 1024
-_SHRINKS = (0.87, 0.75, 0.62, 0.5)
+_SHRINKS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
 _SYMMETRIC = ("k", "v")  # XNNPACK multiplies two int8 tensors only if the second has a zero point of 0
 
 
@@ -119,10 +120,14 @@ def plan_layer(
     exact = simulate({}, feed)[0]
 
     def error(name: str, span: tuple[float, float]) -> float:
+        if name == "x" and any(
+            energy(x - np.clip(x, *span)) > MAX_CLIPPED / 3 * energy(x) for x in feed["x"]
+        ):
+            return np.inf  # the runtime refuses inputs that it would have to clip much more than this
         return energy(simulate({name: _grid(name, *span)}, feed)[0] - exact)
 
     # Clipping a few extremes buys finer steps for the rest. Each end moves in while the output gains.
-    for name in (name for name in ranges if name != "x"):
+    for name in ranges:
         full, least = ranges[name], error(name, ranges[name])
         for ends in [(0, 1)] if name in _SYMMETRIC else [(0,), (1,)]:
             for shrink in _SHRINKS:

@@ -83,9 +83,9 @@ class _Operations:
         shape = self.graph.shape(scores)
         wide = self.graph.tensor(shape, "int16", 1 / 65536, -32768)
         self.graph.operator("SOFTMAX", 2, [scores], wide, "SoftmaxOptions", beta=1.0)
-        return self._emit("QUANTIZE", 1, [wide], shape, FINE), self._emit(
-            "QUANTIZE", 1, [wide], shape, COARSE
-        )
+        # A second softmax is faster than a second QUANTIZE.
+        coarse = self._emit("SOFTMAX", 2, [scores], shape, COARSE, "SoftmaxOptions", beta=1.0)
+        return self._emit("QUANTIZE", 1, [wide], shape, FINE), coarse
 
     def above_knee(self, coarse: int) -> int:
         shape = self.graph.shape(coarse)
