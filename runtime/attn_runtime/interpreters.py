@@ -39,6 +39,7 @@ class _Onnx:
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
         self._session = module.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        self._session._model_bytes = None  # kept only for changing providers, and as large as the model
         self._names = [output.name for output in self._session.get_outputs()]
 
     def __call__(self, graph: str, inputs: Arrays) -> Arrays:

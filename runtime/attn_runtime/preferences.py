@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 def cache_folder(project: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / project
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / project
 
 
 def _file(bundle: Bundle) -> Path:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from attn_runtime import device, inputs, vectors
+from attn_runtime.arrays import Arrays
+from attn_runtime.bundle import Bundle
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model, load
 
@@ -41,26 +45,31 @@ class BenchResult:
 
 def time_model(model: Model, seconds: float) -> tuple[Latency, ...]:
     """The latency of `run` on one full batch, for each static length."""
+    return time_calls(model.bundle, lambda feed, length: model.run(feed), seconds)
+
+
+def time_calls(bundle: Bundle, call: Callable[[Arrays, int], object], seconds: float) -> tuple[Latency, ...]:
     if not 0 < seconds <= MAX_SECONDS:
         raise AttnError(f"got {seconds} seconds; expected more than 0 and at most {MAX_SECONDS}.")
-    feeds = vectors.read(model.bundle)[vectors.INPUT]
+    feeds = vectors.read(bundle)[vectors.INPUT]
+    signature = bundle.manifest.signature
     latencies = []
     for recorded in feeds:
-        arrays, rows, length = inputs.validate(model.signature, recorded)
-        feed = inputs.take_rows(arrays, np.arange(model.signature.batch) % rows)
-        _repeat(model, feed, seconds / len(feeds) / 5, min_runs=2)  # warm-up
-        times = _repeat(model, feed, seconds / len(feeds), MIN_RUNS)
+        arrays, rows, length = inputs.validate(signature, recorded)
+        once = partial(call, inputs.take_rows(arrays, np.arange(signature.batch) % rows), length)
+        _repeat(once, seconds / len(feeds) / 5, min_runs=2)  # warm-up
+        times = _repeat(once, seconds / len(feeds), MIN_RUNS)
         p50, p90, p99 = (1e3 * float(value) for value in np.percentile(times, [50, 90, 99]))
         latencies.append(Latency(length, len(times), p50, p90, p99))
     return tuple(latencies)
 
 
-def _repeat(model: Model, feed: object, seconds: float, min_runs: int) -> list[float]:
+def _repeat(once: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < min_runs or time.perf_counter() < deadline:
         start = time.perf_counter()
-        model.run(feed)
+        once()
         times.append(time.perf_counter() - start)
     return times
 

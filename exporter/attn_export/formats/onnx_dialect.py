@@ -78,15 +78,9 @@ class OnnxDialect(StandInDialect):
 
         return self.stand_in(spell, inputs, [*inputs[0].shape[:2], inputs[2].shape[2]])
 
-    def layer_norm(self, x: Tensor, gamma: Array, beta: Array, epsilon: float) -> Tensor:
-        def spell(graph: Graph, source: str) -> str:
-            scale, bias = graph.constant(gamma), graph.constant(beta)
-            return graph.node("LayerNormalization", source, scale, bias, axis=-1, epsilon=float(epsilon))
-
-        return self.stand_in(spell, [x], x.shape)
-
-    def gelu(self, x: Tensor) -> Tensor:
-        return self.stand_in(lambda graph, source: graph.node("com.microsoft.Gelu", source), [x], x.shape)
+    def gelu(self, x: Tensor, exact: bool) -> Tensor:
+        kind = "com.microsoft.Gelu" if exact else "com.microsoft.FastGelu"
+        return self.stand_in(lambda graph, source: graph.node(kind, source), [x], x.shape)
 
 
 def _quantize_tokens(graph: Graph, x: str, shape: Sequence[int]) -> list[str]:

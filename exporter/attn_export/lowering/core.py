@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import tensorflow as tf
@@ -74,7 +75,7 @@ def attend(
     rows = max(PIECE_SCORE_BYTES // (4 * batch * keys), MIN_PIECE_QUERIES)
     count = min(max(round(queries / rows), 1), MAX_PIECES_PER_HEAD)
     edges = [queries * index // count for index in range(count + 1)]
-    spans = [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
+    spans = [range(start, stop) for start, stop in pairwise(edges)]
     # No query of a causal piece looks past the piece's end.
     visible = [min(span.stop, keys) if mask.causal else keys for span in spans]
     penalties = [mask.penalty(span, seen) for span, seen in zip(spans, visible, strict=True)]

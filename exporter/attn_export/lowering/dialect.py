@@ -95,10 +95,6 @@ class Dialect:
             weights *= kernel.scales
         return tf.nn.conv2d(x, weights, window.strides, window.padding, dilations=window.dilation) + bias
 
-    def layer_norm(self, x: Tensor, gamma: Array, beta: Array, epsilon: float) -> Tensor:
-        centred = x - tf.reduce_mean(x, -1, keepdims=True)
-        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
-        return centred * tf.math.rsqrt(variance + epsilon) * gamma + beta
-
-    def gelu(self, x: Tensor) -> Tensor:
-        return tf.nn.gelu(x)
+    def gelu(self, x: Tensor, exact: bool) -> Tensor:
+        # tflite-runtime's own GELU takes a third of a block's time. This is the tanh form, within 5e-4.
+        return tf.nn.gelu(x) if exact else x * tf.sigmoid(x * (x * x * 0.07135482 + 1.5957691))

@@ -16,7 +16,14 @@ from attn_export.lowering.attention_layers import Binder, Call
 from attn_export.lowering.dialect import Dialect, Operand, Window
 from attn_export.original import Tensor
 from attn_export.quantize.attention import OUTPUT, rewrite
-from attn_export.quantize.projection import Product, keep_float, quantize, store_floats, store_integers
+from attn_export.quantize.projection import (
+    Product,
+    Stored,
+    keep_float,
+    quantize,
+    store_floats,
+    store_integers,
+)
 from attn_export.quantize.statistics import Moments
 from attn_export.recipe import Recipe
 from attn_export.weights import Attention, Linear
@@ -55,8 +62,9 @@ def _plan_product(name: str, product: Product, recipe: Recipe) -> Any:
     return keep_float(name, product, recipe.precision)
 
 
-def _activate(layer: Any, dialect: Dialect, x: Tensor) -> Tensor:
-    return dialect.gelu(x) if layer.activation is keras.activations.gelu else layer.activation(x)
+def _activate(layer: Any, dialect: Dialect, x: Tensor, weights: Stored) -> Tensor:
+    exact = weights.scales is None  # next to integer weights, the approximation's error is lost
+    return dialect.gelu(x, exact) if layer.activation is keras.activations.gelu else layer.activation(x)
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class DenseSite(Site):
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, training: Any = None) -> Tensor:  # type: ignore[override]
         y = dialect.project(self.flatten(inputs), plan[self.path])
         y = tf.reshape(y, [*y.shape[:-1], *self.layer.kernel.shape[self.input_axes :]])
-        return _activate(self.layer, dialect, y)
+        return _activate(self.layer, dialect, y, plan[self.path].weights)
 
 
 @dataclass(frozen=True)
@@ -183,12 +191,12 @@ class ConvolutionSite(Site):
         kernel, bias = plan[self.path]
         window = Window(strides, dilation, layer.padding.upper())
         y = dialect.convolve(tf.expand_dims(inputs, 1) if is_1d else inputs, kernel, bias, window)
-        return _activate(layer, dialect, tf.squeeze(y, 1) if is_1d else y)
+        return _activate(layer, dialect, tf.squeeze(y, 1) if is_1d else y, kernel)
 
 
 @dataclass(frozen=True)
 class NormSite(Site):
-    """Not quantized: a site only so that each format can use its fastest spelling."""
+    """Not quantized. Spelled out, it is faster than onnxruntime's kernel and exact for constant tokens."""
 
     width: int
 
@@ -203,4 +211,6 @@ class NormSite(Site):
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:  # type: ignore[override]
         gamma, beta = plan[self.path]
-        return dialect.layer_norm(inputs, gamma, beta, self.layer.epsilon)
+        centred = inputs - tf.reduce_mean(inputs, -1, keepdims=True)
+        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + self.layer.epsilon) * gamma + beta

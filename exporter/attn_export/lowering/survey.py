@@ -107,12 +107,12 @@ def _rows_at_once(original: Original, graph: Any) -> int:
 
 def _refuse_unusable(layers: dict[str, Any]) -> None:
     for path, layer in reversed(layers.items()):  # innermost first, to name the layer at fault
-        if layer.compute_dtype != "float32" or getattr(layer, "quantization_mode", None):
-            if layer.weights:
-                raise AttnError(
-                    f"layer {path!r} has the dtype policy {layer.dtype_policy.name}; expected float32. "
-                    "Build the model in float32 and load the same weights into it."
-                )
+        is_narrow = layer.compute_dtype != "float32" or getattr(layer, "quantization_mode", None)
+        if is_narrow and layer.weights:
+            raise AttnError(
+                f"layer {path!r} has the dtype policy {layer.dtype_policy.name}; expected float32. "
+                "Build the model in float32 and load the same weights into it."
+            )
         for variable in layer._trainable_variables + layer._non_trainable_variables:
             if variable.dtype == "float32" and not np.isfinite(variable.numpy()).all():
                 raise AttnError(

@@ -49,7 +49,7 @@ def kind_of(source: Any) -> str:
 
 def stem_of(source: str | os.PathLike[str]) -> str:
     return re.sub(
-        r"(\.weights)?\.(npz|safetensors|keras|h5|hdf5|py:\w+)$", "", Path(os.path.abspath(source)).name
+        r"(\.weights)?\.(npz|safetensors|keras|h5|hdf5|py:\w+)$", "", Path(source).name or Path.cwd().name
     )
 
 

@@ -1,0 +1,91 @@
+"""Latencies for the report: this computer's, beside float, and those brought from devices."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from attn_export.console import silenced
+from attn_export.recheck import rebuild
+from attn_runtime import timing
+from attn_runtime.bundle import MAX_MANIFEST_BYTES, Bundle
+from attn_runtime.errors import AttnError, first_line
+from attn_runtime.interpreters import open_interpreter
+from attn_runtime.model import Model
+
+SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Timed:
+    name: str
+    where: str
+    megabytes: float
+    latencies: tuple[timing.Latency, ...]
+    emulated: bool = False
+
+
+def timed_here(model: Model, source: Any) -> tuple[list[Timed], str | None]:
+    """Every variant and the float model, on one thread; and why float is missing, if it is."""
+    bundle, where = model.bundle, f"this computer, {model.runtime}, 1 thread"
+    rows = [
+        Timed(
+            one.name,
+            where,
+            _megabytes(bundle, one.file),
+            timing.time_model(Model(bundle, one, None, 1), SECONDS),
+        )
+        for one in bundle.manifest.variants
+    ]
+    if any(row.name == "float32" for row in rows):
+        return rows, None
+    try:
+        content = _float_file(bundle, source)
+    except AttnError as error:
+        return rows, str(error)
+    interpreter = open_interpreter(model.runtime, content, 1)
+    latencies = timing.time_calls(
+        bundle, lambda feed, length: interpreter(model.signature.graph_name(length), feed), SECONDS
+    )
+    return [*rows, Timed("float32, for comparison", where, len(content) / 1e6, latencies)], None
+
+
+def _megabytes(bundle: Bundle, file: str) -> float:
+    return (bundle.path / file).stat().st_size / 1e6
+
+
+def _float_file(bundle: Bundle, source: Any) -> bytes:
+    with silenced():
+        original, sites = rebuild(bundle, source, None)
+        from attn_export.formats.converting import convert
+        from attn_export.lowering.sites import make_plan
+        from attn_export.recipe import Recipe
+
+        recipe = Recipe("float32", "float32", 0)
+        return convert(bundle.manifest.format, original, sites, make_plan(sites, {}, recipe), recipe)
+
+
+def timed_elsewhere(bundle: Bundle, file: str | os.PathLike[str]) -> Timed:
+    """Read what `bench --json` printed on a device."""
+    try:
+        if Path(file).stat().st_size > MAX_MANIFEST_BYTES:
+            raise ValueError("it is too large")
+        fields = json.loads(Path(file).read_bytes())
+        result = timing.BenchResult(**fields)
+        latencies = tuple(
+            timing.Latency(**{key: float(value) for key, value in one.items()}) for one in fields["latencies"]
+        )  # type: ignore[arg-type]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise AttnError(
+            f"{file} is not the output of `bench --json` ({first_line(error)}). Save that again."
+        ) from None
+    for variant in bundle.manifest.variants:
+        if bundle.manifest.files[variant.file] == result.model_sha256:
+            where = f"{result.board}, {result.core}, {result.runtime}, {result.threads} thread(s)"
+            return Timed(variant.name, where, _megabytes(bundle, variant.file), latencies, result.emulated)
+    raise AttnError(
+        f"{file} was measured on another model file than this bundle's. Run `bench --json` on it again."
+    )
