@@ -6,7 +6,14 @@ from typing import Any
 
 from attn_export.console import silenced
 from attn_export.data.reading import open_data
-from attn_export.options import STANDARD_BATCH, STANDARD_HEADS, Options, require_scores_fit
+from attn_export.options import (
+    STANDARD_BATCH,
+    STANDARD_HEADS,
+    STANDARD_WIDTH,
+    Options,
+    require_divisible,
+    require_scores_fit,
+)
 from attn_export.result import ExportResult
 from attn_export.sources.naming import kind_of
 
@@ -19,6 +26,8 @@ def export(source: Any = None, *, progress: bool = False, **options: Any) -> Exp
     """
     chosen = Options(**options)
     is_standard = kind_of(source) == "standard"
+    if is_standard:
+        require_divisible(chosen.d_model or STANDARD_WIDTH, chosen.heads or STANDARD_HEADS)
     if chosen.lengths:
         heads, batch = (STANDARD_HEADS, STANDARD_BATCH) if is_standard else (1, 1)
         require_scores_fit(chosen.batch or batch, chosen.heads or heads, chosen.lengths[-1])

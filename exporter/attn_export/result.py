@@ -82,6 +82,8 @@ def result_text(result: ExportResult) -> str:
     lines = [result.source, *(_model_text(model, result.samples_origin) for model in result.models)]
     if result.calibration_samples:
         lines.append(f"Calibrated on {result.calibration_samples} other samples.")
+    if result.passed and result.samples_origin != "synthetic":
+        lines.append("The bundle holds a few of your samples, for its parity check.")
     lines += [f"Note: {note}" for note in result.notes]
     if result.passed:
         name = shlex.quote(result.bundle.name)

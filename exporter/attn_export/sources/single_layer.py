@@ -29,7 +29,6 @@ from attn_runtime.manifest import BATCH, SEQ, Signature, TensorSpec
 
 def standard_example(options: Options, data: Data | None) -> Original:
     heads, width = options.heads or STANDARD_HEADS, options.d_model or STANDARD_WIDTH
-    require_divisible(width, heads)
     if options.layer is not None:
         raise AttnError("--layer picks a layer out of a SOURCE, and none was given.")
     # Keras's default initial weights: Glorot uniform kernels and zero biases.

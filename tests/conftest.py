@@ -1,0 +1,106 @@
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import hypothesis
+import numpy as np
+import pytest
+
+import attn_export
+import attn_runtime
+from tests.reference import random_weights
+
+ROOT = Path(__file__).parent.parent
+OLD_PYTHON = ROOT / ".venv-tflite-runtime/bin/python"
+FORMATS = ("tflite", "onnx")
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def run(*words, **keywords):
+    return subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False, **keywords)
+
+
+def cli(*words, **keywords):
+    return run(sys.executable, "-m", "attn_export", *words, **keywords)
+
+
+def runtime_cli(*words, **keywords):
+    return run(sys.executable, "-m", "attn_runtime", *words, **keywords)
+
+
+def assert_refused(process, *phrases):
+    assert process.returncode == 2, process.stderr
+    assert "Traceback" not in process.stderr
+    assert all(phrase in process.stderr for phrase in phrases), process.stderr
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def check_on_oldest_runtime(result):
+    """Each bundle also has to pass on tflite-runtime 2.14 or onnxruntime 1.16, where those install."""
+    if OLD_PYTHON.exists() and result.models[0].name != "int4":
+        process = run(OLD_PYTHON, result.bundle / "check.pyz")
+        assert process.returncode == 0, process.stdout + process.stderr
+
+
+@pytest.fixture(autouse=True)
+def own_tuning_cache(tmp_path, monkeypatch, request):
+    if (
+        not any(request.node.iter_markers("pi"))
+        and not any(request.node.iter_markers("hub"))
+        and not any(request.node.iter_markers("install"))
+    ):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(params=FORMATS, scope="session")
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def export(tmp_path):
+    """Export to a new folder; a dict of weights is first saved as .npz."""
+    numbers = itertools.count()
+
+    def export(source=None, **options):
+        number = next(numbers)
+        if isinstance(source, dict):
+            np.savez(tmp_path / f"weights{number}.npz", **source)
+            source, options = tmp_path / f"weights{number}.npz", {"heads": 4} | options
+        result = attn_export.export(source, **{"out": tmp_path / f"bundle{number}"} | options)
+        check_on_oldest_runtime(result)
+        return result
+
+    return export
+
+
+@pytest.fixture
+def deploy(export):
+    return lambda *source, **options: attn_runtime.load(export(*source, **options).bundle)
+
+
+@pytest.fixture(scope="session")
+def shared_bundle(format, tmp_path_factory):
+    """int8, 4 heads, 2 x 10 x 64, with the weights of `random_weights()`. Not to be changed."""
+    folder = tmp_path_factory.mktemp("shared")
+    np.savez(folder / "weights.npz", **random_weights())
+    return attn_export.export(
+        folder / "weights.npz", heads=4, format=format, precision="int8", out=folder / "bundle"
+    ).bundle
+
+
+@pytest.fixture
+def bundle(shared_bundle, tmp_path):
+    return shutil.copytree(shared_bundle.parent, tmp_path / "copy") / "bundle"

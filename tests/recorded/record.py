@@ -1,0 +1,163 @@
+"""Record the outputs that the tests pin. Needs torch, transformers and sentence-transformers.
+
+Run from the project's root: python -m tests.recorded.record
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+from safetensors.numpy import load_file
+from sentence_transformers import SentenceTransformer
+
+from tests.checkpoints import RECORDED, SENTENCES, seeded, write_checkpoint
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = SIZES | {"vocab_size": 160, "intermediate_size": 128, "max_position_embeddings": 34}
+DISTIL = {
+    "dim": 64,
+    "n_layers": 2,
+    "n_heads": 4,
+    "hidden_dim": 128,
+    "vocab_size": 160,
+    "max_position_embeddings": 32,
+}
+IMAGE = SIZES | {"image_size": 24, "patch_size": 8}
+AUDIO = {
+    "d_model": 64,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "encoder_ffn_dim": 128,
+    "num_mel_bins": 8,
+}
+AUDIO |= {"max_source_positions": 12, "decoder_layers": 0, "max_target_positions": 4, "vocab_size": 8}
+AUDIO |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
+LABELS = {"id2label": {0: "bad", 1: "fair", 2: "good"}}
+CROP = {"preprocessor_config.json": {"crop_size": {"height": 32, "width": 32}, "image_mean": [0.5] * 3}}
+
+
+def pooling(mode, *more):
+    kinds = [("Transformer", ""), ("Pooling", "1_Pooling"), *((kind, f"2_{kind}") for kind in more)]
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in kinds]
+    return {"modules.json": modules, "1_Pooling/config.json": {f"pooling_mode_{mode}": True}}
+
+
+TINY = {
+    "bert": (hf.BertModel, TEXT | {"hidden_act": "gelu_new"}, {}),
+    "bert-mean": (hf.BertModel, TEXT, pooling("mean_tokens", "Normalize")),
+    "bert-cls": (hf.BertModel, TEXT, pooling("cls_token")),
+    "bert-max": (hf.BertModel, TEXT, pooling("max_tokens")),
+    "bert-labels": (hf.BertForSequenceClassification, TEXT | LABELS, {}),
+    "bert-tokens": (hf.BertForTokenClassification, TEXT | LABELS, {}),
+    "distilbert": (hf.DistilBertForSequenceClassification, DISTIL | LABELS, {}),
+    "roberta": (hf.RobertaForSequenceClassification, TEXT | LABELS | {"type_vocab_size": 1}, {}),
+    "vit": (hf.ViTForImageClassification, IMAGE | LABELS | {"intermediate_size": 128}, {}),
+    "dinov2": (hf.Dinov2Model, IMAGE | {"image_size": 48, "mlp_ratio": 2}, CROP),
+    "dinov2-labels": (hf.Dinov2ForImageClassification, IMAGE | LABELS | {"mlp_ratio": 2}, {}),
+    "whisper": (hf.WhisperModel, AUDIO, {}),
+}
+REAL = {
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": hf.AutoModelForSequenceClassification,
+    "dslim/bert-base-NER": hf.AutoModelForTokenClassification,
+    "google-bert/bert-base-uncased": hf.AutoModel,
+    "FacebookAI/roberta-base": hf.AutoModel,
+    "google/vit-base-patch16-224": hf.AutoModelForImageClassification,
+    "facebook/dinov2-small": hf.AutoModel,
+    "openai/whisper-tiny": hf.AutoModel,
+}
+
+
+def inputs_for(config, size):
+    if config.model_type == "whisper":
+        return {
+            "input_features": seeded("audio", (2, config.num_mel_bins, 2 * config.max_source_positions)) * 9
+        }
+    if hasattr(config, "patch_size"):
+        return {"pixel_values": seeded("image", (2, 3, size, size)) * size}
+    mask = (np.arange(12) < [[12], [7]]).astype(np.int64)
+    ids = np.where(mask, np.random.RandomState(0).randint(5, 160, (2, 12)), config.pad_token_id)
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def outputs_of(model, inputs):
+    encoder = model.encoder if model.config.model_type == "whisper" else model
+    result = encoder.eval()(**{name: torch.tensor(array) for name, array in inputs.items()})
+    name = "logits" if "logits" in result else "last_hidden_state"
+    return {name: result[name].numpy()} | (
+        {"embedding": result.pooler_output.numpy()} if isinstance(model, hf.Dinov2Model) else {}
+    )
+
+
+def pooled(name, hidden, mask):
+    if name == "bert-mean":
+        mean = (hidden * mask[..., None]).sum(1)
+        return mean / np.linalg.norm(mean, axis=1, keepdims=True)
+    return hidden[:, 0] if name == "bert-cls" else np.where(mask[..., None], hidden, -np.inf).max(1)
+
+
+def record_tiny(scratch):
+    descriptions, arrays = {}, {}
+    for name, (kind, config, files) in TINY.items():
+        kind(kind.config_class(**config)).save_pretrained(scratch / name)
+        shapes = {key: array.shape for key, array in load_file(scratch / name / "model.safetensors").items()}
+        saved = json.loads((scratch / name / "config.json").read_text())
+        descriptions[name] = {"files": {"config.json": saved} | files, "tensors": shapes}
+        model = kind.from_pretrained(write_checkpoint(scratch / name, descriptions[name]))
+        inputs = inputs_for(model.config, 32 if name == "dinov2" else 24)
+        if name == "bert-labels":
+            inputs["token_type_ids"] = inputs["attention_mask"] * (np.arange(12) > 3)
+        outputs = outputs_of(model, inputs)
+        if "modules.json" in files:
+            outputs = {"embedding": pooled(name, outputs["last_hidden_state"], inputs["attention_mask"])}
+        arrays |= {f"{name}/{key}": value for key, value in (inputs | outputs).items()}
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(one)}" for name, one in descriptions.items())
+    (RECORDED / "checkpoints.json").write_text(f"{{\n{lines}\n}}\n")
+    np.savez_compressed(RECORDED / "transformers.npz", **arrays)
+
+
+def record_real():
+    arrays = {}
+    for name in ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"):
+        arrays[f"{name}/embedding"] = SentenceTransformer(name).encode(SENTENCES[1:])[:, :32]
+    for name, kind in REAL.items():
+        model = kind.from_pretrained(name)
+        inputs = {key: array[:1] for key, array in inputs_for(model.config, 224).items()}
+        if "input_ids" in inputs:
+            inputs = {"input_ids": np.array(hf.AutoTokenizer.from_pretrained(name)(SENTENCES[1:]).input_ids)}
+        arrays |= {
+            f"{name}/{key}": array[..., :32][:, :32] for key, array in outputs_of(model, inputs).items()
+        }
+    np.savez_compressed(RECORDED / "hub.npz", **arrays)
+
+
+def record_layers():
+    x, arrays = torch.tensor(seeded("x", (2, 6, 16)) * 12), {}
+    for bias in (True, False):
+        layer = torch.nn.MultiheadAttention(16, 4, bias=bias, batch_first=True).eval()
+        layer.load_state_dict(
+            {key: torch.tensor(seeded(key, one.shape)) for key, one in layer.state_dict().items()}
+        )
+        output, weights = layer(x, x, x, average_attn_weights=False)
+        arrays |= {f"packed-{bias}/output": output, f"packed-{bias}/attention_weights": weights}
+
+    def linear(index, tensor):
+        weight, bias = (
+            torch.tensor(seeded(f"{index}.{leaf}", shape))
+            for leaf, shape in (("weight", (16, 16)), ("bias", (16,)))
+        )
+        return torch.nn.functional.linear(tensor, weight, bias)
+
+    heads = (linear(index, x).view(2, 6, 4, 4).transpose(1, 2) for index in range(3))
+    context = torch.nn.functional.scaled_dot_product_attention(*heads)
+    arrays["separate/output"] = linear(3, context.transpose(1, 2).reshape(2, 6, 16))
+    np.savez_compressed(RECORDED / "pytorch.npz", **{key: one.numpy() for key, one in arrays.items()})
+
+
+if __name__ == "__main__":
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        record_layers()
+        record_tiny(Path(folder))
+        record_real()

@@ -1,0 +1,145 @@
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import attn_runtime
+from attn_runtime import AttnError, device, tuning
+from tests.conftest import assert_refused, contents, run, runtime_cli
+from tests.reference import attention, normal, random_weights, snr
+
+X = normal(2, 10, 64)
+
+
+@pytest.fixture(scope="module")
+def model(shared_bundle):
+    return attn_runtime.load(shared_bundle)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [X.astype(np.float64), np.asfortranarray(X), np.repeat(X, 2, -1)[..., ::2], X.astype(">f4"), X.tolist()],
+    ids=range(5),
+)
+def test_any_layout_gives_the_same_result(model, form):
+    np.testing.assert_array_equal(model.run({"x": form})["output"], model.run(X)["output"])
+
+
+@pytest.mark.parametrize("rows", [1, 3, 7])
+def test_any_batch_size(model, rows):
+    x = normal(rows, 10, 64)
+    assert snr(attention(random_weights(), 4, x)["output"], model.run(x)["output"]) > 25
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (normal(2, 7, 64), "length 7; this model takes 10"),
+        (normal(2, 11, 64), "length 11; this model takes 10"),
+        (normal(2, 10, 63), r"\[2, 10, 63\]; expected \[batch, seq, 64\]"),
+        (np.where(X > 2, np.nan, X), "'x' holds NaN"),
+        (np.where(X > 2, np.inf, X), "'x' holds NaN, infinity"),
+        (X.astype(complex), "has type complex"),
+        ({"y": X}, r"got inputs \['y'\]"),
+        ({"x": X, "mask": np.ones((2, 10))}, "the model takes"),
+    ],
+)
+def test_bad_inputs(model, given, message):
+    with pytest.raises(AttnError, match=message):
+        model.run(given)
+
+
+def test_eight_threads(model):
+    feeds = [normal(2, 10, 64, seed=seed) for seed in range(8)]
+    expected = [model.run(feed)["output"] for feed in feeds]
+
+    def always_right(feed, answer):
+        return all(np.array_equal(model.run(feed)["output"], answer) for _ in range(300))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(always_right, feeds, expected))
+
+
+def test_the_checker_needs_nothing_of_ours(bundle):
+    script = "import runpy, sys; sys.argv[0] = sys.argv.pop(1)\ntry: runpy.run_path(sys.argv[0], run_name='__main__')\n"
+    script += "finally: print(sys.modules['attn_runtime'].__file__, {'tensorflow', 'attn_export'} & set(sys.modules))"
+    process = run(sys.executable, "-c", script, bundle / "check.pyz")
+    assert process.returncode == 0
+    assert process.stdout.startswith("PASS")
+    assert process.stdout.endswith("check.pyz/attn_runtime/__init__.py set()\n")
+    assert process.stderr == ""
+
+
+def test_run_reads_and_writes_files(bundle, model, tmp_path):
+    np.save(tmp_path / "one.npy", X[0])
+    np.savez(tmp_path / "all.npz", x=X)
+    assert runtime_cli("run", bundle, "-i", tmp_path / "one.npy", "-o", tmp_path / "out.npy").returncode == 0
+    assert runtime_cli("run", bundle, "-i", tmp_path / "all.npz", "-o", tmp_path / "out.npz").returncode == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), model.run(X)["output"][0])
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "out.npz")["attention_weights"], model.run(X)["attention_weights"]
+    )
+    assert_refused(runtime_cli("run", bundle, "--text", "hello"), "task is features")
+    assert_refused(runtime_cli("run", bundle, "-i", tmp_path / "gone.npy"), "gone.npy")
+
+
+def test_bench_reports_its_conditions(bundle):
+    result = json.loads(runtime_cli("bench", bundle, "--json", "--seconds", 0.05, "--threads", 1).stdout)
+    (latency,) = result["latencies"]
+    assert 0 < latency["p50_ms"] <= latency["p90_ms"] <= latency["p99_ms"]
+    assert (result["threads"], result["core"], result["emulated"]) == (1, device.describe().core, False)
+
+
+def test_a_model_too_large_for_the_device_is_refused(bundle, monkeypatch):
+    monkeypatch.setattr(device, "available_memory", lambda: 1000)
+    with pytest.raises(AttnError, match="MiB are free"):
+        attn_runtime.load(bundle)
+
+
+def test_an_interpreter_that_would_be_wrong_is_refused(export):
+    result = export(d_model=64, precision="int4")
+    assert "runs only on ai-edge-litert" in result.notes[0]
+    with pytest.raises(AttnError, match="does not run rightly on tflite-runtime"):
+        attn_runtime.load(result.bundle, runtime="tflite-runtime")
+
+
+def test_integer_only_files_have_no_float_tensor(export, format):
+    from attn_export.inspection.reading import read_model
+
+    result = export(
+        random_weights(gain=1),
+        format=format,
+        precision="integer-only",
+        calibration=normal(32, 10, 64, seed=4),
+    )
+    file = read_model((result.bundle / f"model.{format}").read_bytes(), "")
+    assert [value.dtype for value in (*file.inputs, *file.outputs)] == ["int8", "int8"]
+    assert not any("float" in value.dtype for operator in file.operators() for value in operator.outputs)
+    model = attn_runtime.load(result.bundle)
+    assert snr(attention(random_weights(gain=1), 4, X)["output"], model.run(X)["output"]) > 22
+    with pytest.raises(AttnError, match="this integer-only model covers"):
+        model.run(10 * X)
+
+
+def test_tune_picks_the_fastest_that_passes_on_this_device_only(export, format, monkeypatch):
+    bundle = export(d_model=64, format=format, precision="int8", variants=True).bundle
+    before, timer, check = contents(bundle), tuning.time_model, tuning.check_model
+    assert attn_runtime.load(bundle).variant.name == "int8"
+
+    def rigged(model, seconds):
+        ms = {"int8-half": 1, "float32": 2, "int8": 3}[model.variant.name] * model.threads
+        return [type(one)(**vars(one) | {"p50_ms": ms}) for one in timer(model, seconds)]
+
+    def half_fails(model):
+        return type(result := check(model))(**vars(result) | {"passed": model.variant.name != "int8-half"})
+
+    monkeypatch.setattr(tuning, "time_model", rigged)
+    monkeypatch.setattr(tuning, "check_model", half_fails)
+    attn_runtime.tune(bundle, seconds=0.01)
+    tuned = attn_runtime.load(bundle)
+    assert (tuned.variant.name, tuned.threads) == ("float32", 1)
+    assert contents(bundle) == before
+    monkeypatch.setattr(device, "describe", lambda: "another board")
+    assert attn_runtime.load(bundle).variant.name == "int8"
