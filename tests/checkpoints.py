@@ -8,7 +8,32 @@ import numpy as np
 from safetensors.numpy import save_file
 
 RECORDED = Path(__file__).parent / "recorded"
-WORDS = "the a cat dog sat ran on in mat park cafe good bad film is was very not and it . , ##s ##ing".split()
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "sat",
+    "ran",
+    "on",
+    "in",
+    "mat",
+    "park",
+    "cafe",
+    "good",
+    "bad",
+    "film",
+    "is",
+    "was",
+    "very",
+    "not",
+    "and",
+    "it",
+    ".",
+    ",",
+    "##s",
+    "##ing",
+]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
 SENTENCES = ["A man is playing a guitar.", "The café was, frankly, a dull and over-priced mess!"]
 

@@ -47,10 +47,10 @@ def attention(weights, heads, x, mask=None, causal=False, project=None):
     return {"output": dense("dense", context) * keep[..., None], "attention_weights": maps}
 
 
-def stock_dynamic_int8(values, kernel):
-    """The TFLite converter's dynamic int8: a scale for each column, and a range for each token."""
+def stock_dynamic_int8(values, kernel, axis=-1):
+    """A scale for each column, and a range for each token (TFLite) or, with no axis, for all (onnxruntime)."""
     scales = np.abs(kernel).max(0) / 127
-    step = (np.maximum(values.max(-1, keepdims=True), 0) - np.minimum(values.min(-1, keepdims=True), 0)) / 255
+    step = (values.max(axis, keepdims=True, initial=0) - values.min(axis, keepdims=True, initial=0)) / 255
     return (np.rint(values / step) * step) @ (np.rint(kernel / scales) * scales)
 
 

@@ -43,7 +43,7 @@ def static_without_a_bias():
 
 
 def flex():
-    return converted(lambda x: tf.linalg.svd(x, compute_uv=False))
+    return converted(lambda x: tf.math.erf(x))
 
 
 def lookup_with_a_scale_per_row():

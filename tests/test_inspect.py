@@ -36,7 +36,7 @@ def test_our_files_have_no_traps(shared_bundle, format):
         (stock_files.dynamic_with_a_lowered_version, "wrong output", "returns noise", ["ai-edge-litert"]),
         (stock_files.static_without_a_bias, "crashes", "segfaults on ARM", ["ai-edge-litert"]),
         (stock_files.lookup_with_a_scale_per_row, "wrong output", "scale per row", ["ai-edge-litert"]),
-        (stock_files.flex, "does not load", "FlexSvd is a Flex operator", []),
+        (stock_files.flex, "does not load", "FlexErf is a Flex operator", []),
     ],
 )
 def test_tflite_traps(tmp_path, make, effect, phrase, trixie):

@@ -133,7 +133,7 @@ def test_code_in_a_file_is_not_run(tmp_path, file):
 def test_a_function_as_the_source(export, tmp_path):
     result = export(f"{user_code.__file__}:tutorial_classifier")
     assert result.models[0].sites
-    with pytest.raises(AttnError, match="from Python code. Name it with --source"):
+    with pytest.raises(AttnError, match=r"from Python code\. Name it with --source"):
         attn_export.check_data(result.bundle, np.ones((2, 12)))
     (tmp_path / "m.py").write_text("def build():\n    return 1 / 0\n")
     for name, message in (("build", "raised ZeroDivisionError"), ("other", "defines no function other")):

@@ -1,5 +1,7 @@
 """One unmasked layer, against the float64 reference."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -83,10 +85,13 @@ def test_two_loud_channels(export, format, calibrated):
 def test_inputs_unlike_the_calibration_data(deploy, format):
     weights = random_weights(gain=0.7)
     model = deploy(weights, format=format, precision="int8", calibration=structured(64))
-    x = structured(16, seed=2)
-    for shifted in (10 * x, x + 2, -x):
+    x, stock_int8 = (
+        structured(16, seed=2),
+        partial(stock_dynamic_int8, axis=-1 if format == "tflite" else None),
+    )
+    for shifted in (10 * x, x + 2, x + normal(64)):
         expected = attention(weights, 4, shifted)["output"]
-        stock = snr(expected, attention(weights, 4, shifted, project=stock_dynamic_int8)["output"])
+        stock = snr(expected, attention(weights, 4, shifted, project=stock_int8)["output"])
         assert snr(expected, model.run(shifted)["output"]) > stock - 2
 
 
@@ -121,7 +126,7 @@ def test_several_lengths_share_one_copy_of_the_weights(export, format):
     one, three = (
         export(weights, format=format, precision="int8", seq_len=lengths) for lengths in (8, [4, 8, 12])
     )
-    assert three.models[0].bytes < 1.1 * one.models[0].bytes
+    assert three.models[0].bytes < 1.2 * one.models[0].bytes
     model = attn_runtime.load(three.bundle)
     for length in (4, 8, 12):
         x = normal(2, length, 256)

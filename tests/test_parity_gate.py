@@ -58,7 +58,7 @@ def test_the_mean_output_fails_even_at_a_high_snr():
 def test_checking_nothing_is_no_pass(bundle, monkeypatch):
     assert not compare(SIGNATURE, Task(), [], [], 25).passed
     monkeypatch.setattr(runtimes, "is_installed", lambda runtime: False)
-    with pytest.raises(AttnError, match="not installed. Run `pip install"):
+    with pytest.raises(AttnError, match=r"not installed\. Run `pip install"):
         attn_runtime.check(bundle)
 
 
@@ -115,7 +115,7 @@ def test_check_on_new_data(bundle, tmp_path):
     assert not attn_export.check_data(bundle, 100 * X).passed
 
     moved = (bundle.parent / "weights.npz").rename(tmp_path / "moved.npz")
-    with pytest.raises(AttnError, match="is gone. Name it with --source"):
+    with pytest.raises(AttnError, match=r"is gone\. Name it with --source"):
         attn_export.check_data(bundle, X)
     assert attn_export.check_data(bundle, X, source=moved).passed
     np.savez(moved, **random_weights(seed=5))

@@ -25,13 +25,11 @@ def brief_timing(monkeypatch):
 
 @pytest.fixture
 def hostile_report(export):
-    model = keras.Sequential(
-        [keras.Input((6, 64)), user_code.TransformerBlock(), keras.layers.Dense(128)], name=HOSTILE
-    )
-    model.layers[-1].name = "dense"
+    model = keras.Sequential([keras.Input((6, 64)), user_code.TransformerBlock(), keras.layers.Dense(128)])
     bundle = export(model, precision="int8").bundle
     manifest = attn_runtime.load(bundle).bundle.manifest
     manifest.variants[0].site_snr[HOSTILE] = 1.0
+    manifest.source["description"] = HOSTILE
     (bundle / "manifest.json").write_text(manifest.to_json())
     return attn_export.write_report(bundle)
 

@@ -72,7 +72,8 @@ def tutorial_classifier():
 def masked_classifier():
     ids = keras.Input((None,), dtype="int32", name="ids")
     x = layers.Embedding(200, 64, "normal", mask_zero=True)(ids)
-    x = layers.LayerNormalization()(layers.Add()([x, layers.MultiHeadAttention(4, 16)(x, x)]))
+    normed = layers.LayerNormalization()(x)
+    x = layers.Add()([x, layers.MultiHeadAttention(4, 16)(normed, normed)])
     x = layers.Dense(128, "gelu")(x)
     return keras.Model(ids, layers.Dense(3, name="scores")(layers.GlobalAveragePooling1D()(x)))
 

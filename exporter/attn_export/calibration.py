@@ -69,13 +69,9 @@ def calibrate(
     original: Original, sites: Sequence[Site], batches: Iterable[Arrays], seed: int
 ) -> dict[str, Moments]:
     collector = _Collector(seed)
-    watchers = [
-        (
-            site.layer,
-            partial(collector.attention if isinstance(site, AttentionSite) else collector.dense, site),
-        )
-        for site in sites
-        if isinstance(site, AttentionSite | DenseSite)
+    watchers = [(site.layer, partial(collector.dense, site)) for site in sites if isinstance(site, DenseSite)]
+    watchers += [
+        (one.layer, partial(collector.attention, one)) for one in sites if isinstance(one, AttentionSite)
     ]
     for batch in batches:
         collector.model_mask = batch.get(original.signature.mask or "")

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from attn_export.emulation.systems import BOARDS, SYSTEMS
 from attn_runtime import __version__, display, runtimes
 from attn_runtime.errors import FAILED, PASSED, AttnError, errors_as_exit_status
+from attn_runtime.muting import muted
 
 app = typer.Typer(
     help="Export Keras attention to TFLite and ONNX, and prove that the file still matches.",
@@ -165,11 +166,12 @@ def check(
         import attn_runtime
 
         loading = {"runtime": _value(runtime), "threads": threads, "variant": variant}
-        result = (
-            attn_export.check_data(bundle, data, source=source, **loading)
-            if data
-            else attn_runtime.check(bundle, **loading)
-        )
+        with muted(2):
+            result = (
+                attn_export.check_data(bundle, data, source=source, **loading)
+                if data
+                else attn_runtime.check(bundle, **loading)
+            )
         display.show(result, display.check_text, as_json)
         passed = result.passed
     raise typer.Exit(PASSED if passed else FAILED)
@@ -187,7 +189,10 @@ def bench(
     """Measure a bundle's latency and memory on this computer."""
     from attn_runtime import timing
 
-    result = timing.bench(bundle, runtime=_value(runtime), threads=threads, variant=variant, seconds=seconds)
+    with muted(2):
+        result = timing.bench(
+            bundle, runtime=_value(runtime), threads=threads, variant=variant, seconds=seconds
+        )
     display.show(result, display.bench_text, as_json)
 
 
@@ -216,7 +221,8 @@ def report(
     """Write report.html into a bundle: the verdict, attention maps, error and speed."""
     from attn_export.report.page import write_report
 
-    print(write_report(bundle, benches=bench or (), source=source))
+    with muted(2):
+        print(write_report(bundle, benches=bench or (), source=source))
 
 
 def main() -> None:

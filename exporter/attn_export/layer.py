@@ -50,7 +50,7 @@ class SelfAttention(keras.layers.Layer):
 
     @classmethod
     def from_weights(cls, weights: Attention, **kwargs: Any) -> SelfAttention:
-        sizes = {"key_dim": weights.depth, "value_dim": weights.value_depth}
+        sizes: dict[str, Any] = {"key_dim": weights.depth, "value_dim": weights.value_depth}
         layer = cls(weights.heads, weights.output.outputs, dtype="float32", **sizes, **kwargs)
         for name, linear in zip(SUBLAYERS, (*weights.parts.values(), weights.output), strict=True):
             fill_dense(getattr(layer, name), linear)

@@ -100,8 +100,10 @@ def require_scores_fit(batch: int, heads: int, length: int) -> None:
     size = 4 * batch * heads * length**2
     if size > MAX_SCORE_BYTES:
         raise AttnError(
-            f"batch {batch} x {heads} heads x length {length} needs {size / 2**30:.1f} GiB of memory for one tensor "
-            f"of attention scores; the limit is {MAX_SCORE_BYTES >> 30} GiB. Use a smaller --seq-len or --batch."
+            f"batch {batch} x {heads} heads x length {length} needs "
+            f"{size / 2**30:.1f} GiB of memory for one tensor "
+            f"of attention scores; the limit is {MAX_SCORE_BYTES >> 30} GiB. "
+            "Use a smaller --seq-len or --batch."
         )
 
 

@@ -40,7 +40,8 @@ def rebuild(bundle: Bundle, source: Any, data: Data | None) -> tuple[Original, l
         if compare(signature, original.task, cases, answers, SAME_ORIGINAL_DB).passed:
             return original, sites
     raise AttnError(
-        f"the source does not give the answers recorded in {bundle.path}, so it has changed since the export. "
+        f"the source does not give the answers recorded in {bundle.path}, "
+        "so it has changed since the export. "
         "Name the original with --source, or export again."
     )
 

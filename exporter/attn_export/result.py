@@ -68,7 +68,8 @@ def sites_text(sites: dict[str, str]) -> str:
 
 def _model_text(model: ModelResult, origin: str) -> str:
     lines = [
-        f"{'PASS' if model.parity.passed else 'FAIL'}  {model.file}, {model.name}, {model.bytes / 1e6:.2f} MB: "
+        f"{'PASS' if model.parity.passed else 'FAIL'}  {model.file}, {model.name}, "
+        f"{model.bytes / 1e6:.2f} MB: "
         f"{model.parity.samples} held-out samples ({origin}), threshold {model.min_snr:g} dB",
         display.parity_text(model.parity),
         f"  weights in the file: {sites_text(model.sites)}",

@@ -13,6 +13,7 @@ from typing import Any
 import attn_runtime
 from attn_runtime import display, runtimes
 from attn_runtime.errors import BAD_INPUT, FAILED, PASSED, AttnError, errors_as_exit_status
+from attn_runtime.muting import muted
 
 
 def _loading(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -108,7 +109,7 @@ def main(argv: Sequence[str] | None = None, own_bundle: Path | None = None) -> i
     ):
         words.insert(0, "check")
     arguments = _parser(own_bundle).parse_args(words)
-    with errors_as_exit_status():
+    with errors_as_exit_status(), muted(2):
         if arguments.action is not _doctor and find_spec("numpy") is None:
             raise AttnError("numpy is not installed. The `doctor` command prints what to install here.")
         status: int = arguments.action(arguments)

@@ -62,7 +62,8 @@ def bench_text(result: BenchResult) -> str:
         for one in result.latencies
     ]
     return (
-        f"{result.variant} on {result.runtime}, {result.core}, {result.threads} thread(s), batch {result.batch}\n"
+        f"{result.variant} on {result.runtime}, {result.core}, {result.threads} thread(s), "
+        f"batch {result.batch}\n"
         f"{table(rows)}\n  load {result.load_ms:.0f} ms, peak memory {result.peak_memory_mb:.0f} MB"
         + ("\n  Emulated: these times say nothing about a real board." if result.emulated else "")
     )

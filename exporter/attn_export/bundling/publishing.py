@@ -39,7 +39,8 @@ def _require_replaceable(path: Path) -> None:
     if path.exists() and not is_bundle and (not path.is_dir() or any(path.iterdir())):
         raise AttnError(
             f"--out is {path}, which {'holds other files' if path.is_dir() else 'is a file'}; expected a new "
-            f"folder, an empty one or an earlier bundle. Nothing was changed. Try {path.parent / (path.name + '-bundle')}."
+            "folder, an empty one or an earlier bundle. Nothing was changed. "
+            f"Try {path.parent / (path.name + '-bundle')}."
         )
 
 

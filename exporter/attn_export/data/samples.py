@@ -19,7 +19,8 @@ def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arr
         if original.read_text is None:
             expected = ", ".join(f"{spec.name} {spec.shape_text()}" for spec in signature.inputs)
             raise AttnError(
-                f"{data.label} is text, and this source has no tokenizer. Give .npy or .npz arrays: {expected}."
+                f"{data.label} is text, and this source has no tokenizer. Give .npy or .npz arrays: "
+                f"{expected}."
             )
         pieces = original.read_text(pieces, notes)
     for piece in pieces:

@@ -67,15 +67,15 @@ class Split:
         if self._data is None:
             return
         digests: set[bytes] = set()
-        varies = False
+        lowest, highest = np.inf, -np.inf
         for sample in samples_of(self._data, self._original, self.notes):
             digest = hashlib.sha256(b"".join(array.tobytes() for array in sample.values())).digest()[:12]
             if digest not in digests:
                 digests.add(digest)
                 first = next(iter(sample.values()))
-                varies = varies or len(digests) > 1 or first.min() < first.max()
+                lowest, highest = min(lowest, first.min()), max(highest, first.max())
                 yield sample
-        if not varies:
+        if not lowest < highest:
             raise AttnError(
                 f"{self._data.label} holds {'one constant value' if digests else 'no whole sample'}; "
                 "expected typical inputs of the model. Give real data, or leave --calibration out."

@@ -72,7 +72,8 @@ def check_emulated(
     usable = [name for name in chosen.runtimes if name in system.runtimes and runtime in (None, name)]
     if not usable:
         raise AttnError(
-            f"{chosen.file} needs {' or '.join(chosen.runtimes)}; {system.title} has {', '.join(system.runtimes)}"
+            f"{chosen.file} needs {' or '.join(chosen.runtimes)}; "
+            f"{system.title} has {', '.join(system.runtimes)}"
             f"{f', and --runtime is {runtime}' if runtime else ''}. Choose another --os or --runtime."
         )
     results = []

@@ -22,7 +22,8 @@ def require_program(name: str) -> str:
     if found is None:
         raise AttnError(
             f"emulating a Pi needs {name}, which is not installed. "
-            "On Debian or Ubuntu, run: sudo apt-get install qemu-user-static mmdebstrap debian-archive-keyring"
+            "On Debian or Ubuntu, run: sudo apt-get install "
+            "qemu-user-static mmdebstrap debian-archive-keyring"
         )
     return found
 

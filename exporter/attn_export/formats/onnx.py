@@ -49,7 +49,6 @@ def convert(original: Original, sites: Sequence[Site], plan: Plan, recipe: Recip
 
 
 def _run_converter(function: Any) -> onnx.GraphProto:
-    tf2onnx.utils.INTERNAL_NAME = 1  # its node order follows names made from this process-wide counter
     try:
         model, _ = tf2onnx.convert.from_function(
             function, function.input_signature, opset=OPSET, custom_ops={STAND_IN: "attn_export"}
@@ -66,6 +65,23 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
             yield from _all_nodes(attribute.g)
 
 
+def _in_order_of_need(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that the outputs need, depth first. tf2onnx's own order differs from run to run."""
+    producers = {name: node for node in graph.node for name in node.output}
+    ordered: list[onnx.NodeProto] = []
+    waiting: list[Any] = [output.name for output in reversed(graph.output)]
+    while waiting:
+        item = waiting.pop()
+        if not isinstance(item, str):
+            ordered.append(item)
+        elif node := producers.get(item):
+            for name in node.output:
+                producers.pop(name, None)
+            captured = {name for one in node.attribute for inner in _all_nodes(one.g) for name in inner.input}
+            waiting += [node, *sorted(captured), *reversed(node.input)]
+    return ordered
+
+
 def _is_known(node: onnx.NodeProto) -> bool:
     return node.op_type in (STAND_IN, "Erfc") or onnx.defs.has(node.op_type, OPSET)
 
@@ -75,7 +91,7 @@ def _rebuild(
 ) -> None:
     """Copy a converted graph's nodes under short, repeatable names, and fill its stand-ins."""
     names.update((one.name, graph.constant(numpy_helper.to_array(one))) for one in source.initializer)
-    for node in source.node:
+    for node in _in_order_of_need(source):
         inputs = [names[name] if name else "" for name in node.input]
         attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
         for key, inner in attributes.items():
@@ -134,7 +150,7 @@ def _static_graph(
     outputs = {output.name: output for output in converted.output}
     closed = _close(graph, [], [outputs[output_key(index)] for index in range(len(outputs))], names)
     # Shape inference does not know onnxruntime's own operators, so their shapes are written down.
-    for node in converted.node:
+    for node in _in_order_of_need(converted):
         if node.op_type == STAND_IN and node.input:
             shape = helper.get_node_attr_value(node, "shape")
             closed.value_info.append(value_info(names[node.output[0]], "float32", shape))

@@ -15,7 +15,6 @@ from attn_export.lowering import core
 from attn_export.lowering.dialect import Operand
 from attn_export.original import Tensor
 from attn_export.quantize.projection import Projection
-from attn_runtime.arrays import Array
 
 INT4_BLOCK = 128
 MAX_FUSED_MASKED_ROWS = 4  # each masked row is a call of its own

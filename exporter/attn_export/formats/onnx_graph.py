@@ -71,7 +71,7 @@ def serialize(
     shapes: Sequence[onnx.ValueInfoProto] = (),
     metadata: dict[str, str] | None = None,
 ) -> bytes:
-    initializers = list(graph.initializers.values())
+    initializers = [graph.initializers[name] for name in sorted(graph.initializers)]
     model = helper.make_model(
         helper.make_graph(graph.nodes, "main", inputs, outputs, initializers, value_info=shapes),
         ir_version=IR_VERSION,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -24,11 +25,17 @@ class Grid(NamedTuple):
         return cls(scale, int(np.clip(round(-128 - low / scale), -128, 127)))
 
 
-# One int8 attention weight has a step of 1/256, which erases attention spread over many keys. So each
-# is the sum of two: its part up to KNEE / 256 in fine steps, and the rest in coarse ones.
-KNEE = 16
-FINE, COARSE = Grid(1 / 4080, -128), Grid(1 / 256, -128)
-ABOVE_KNEE = Grid(COARSE.scale, KNEE - 128)
+COARSE = Grid(1 / 256, -128)
+
+
+def weight_grids(length: int) -> tuple[Grid, Grid]:
+    """The grids of an attention weight's two parts: up to a knee, and above it.
+
+    One int8 weight has a step of 1/256, which erases attention that is spread over many keys.
+    """
+    # onnxruntime 1.16's QLinearSoftmax overflows with more than about 148 steps for each key.
+    knee = int(np.clip(math.ceil(448 / length), 16, 255))
+    return Grid(knee / 256 / 255, -128), Grid(COARSE.scale, knee - 128)
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,11 @@ class Operations(Protocol):
 
     def matmul(self, left: Any, right: Any, name: str) -> Any: ...
 
-    def softmax(self, scores: Any) -> tuple[Any, Any]:
-        """The weights on the FINE grid, where large ones saturate, and on the COARSE grid."""
+    def softmax(self, scores: Any, fine: Grid) -> tuple[Any, Any]:
+        """The weights on the fine grid, where large ones saturate, and on the COARSE grid."""
 
-    def above_knee(self, coarse: Any) -> Any: ...
+    def above_knee(self, coarse: Any, grid: Grid) -> Any:
+        """Raise values to the zero point of `grid`, and read them on it: that subtracts the knee."""
 
     def add(self, left: Any, right: Any, name: str) -> Any: ...
 
@@ -61,7 +69,7 @@ class Operations(Protocol):
 
 
 def attention(ops: Operations, layer: IntegerLayer, x: Any, batch: int, length: int, masked: bool) -> Any:
-    heads = layer.heads
+    heads, (fine_grid, upper_grid) = layer.heads, weight_grids(length)
 
     def project(name: str, order: list[int]) -> Any:
         kernel, bias = layer.linears[name]
@@ -74,8 +82,8 @@ def attention(ops: Operations, layer: IntegerLayer, x: Any, batch: int, length: 
 
     query, key, value = project("q", [0, 2, 1, 3]), project("k", [0, 2, 3, 1]), project("v", [0, 2, 1, 3])
     # The lowest int8 score is not minus infinity, so the weights are masked as well.
-    fine, coarse = map(hide, ops.softmax(hide(ops.matmul(query, key, "scores"))))
-    parts = ops.matmul(fine, value, "fine"), ops.matmul(ops.above_knee(coarse), value, "coarse")
+    fine, coarse = map(hide, ops.softmax(hide(ops.matmul(query, key, "scores")), fine_grid))
+    parts = ops.matmul(fine, value, "fine"), ops.matmul(ops.above_knee(coarse, upper_grid), value, "coarse")
     width = len(layer.linears["v"][1])
     context = ops.rearrange(
         ops.add(*parts, "context"),

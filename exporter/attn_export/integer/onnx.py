@@ -10,9 +10,7 @@ from onnx import TensorProto
 from attn_export.formats.onnx_graph import OPSET, Graph, int8_weights, serialize, value_info
 from attn_export.inspection.onnx_file import QUANTIZATION_KEY
 from attn_export.integer.attention import (
-    ABOVE_KNEE,
     COARSE,
-    FINE,
     Grid,
     IntegerLayer,
     attention,
@@ -61,13 +59,13 @@ class _Operations:
     def matmul(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
         return self._emit("QLinearMatMul", [*self._operand(left), *self._operand(right)], self.grids[name])
 
-    def softmax(self, scores: _Tensor) -> tuple[_Tensor, _Tensor]:
+    def softmax(self, scores: _Tensor, fine: Grid) -> tuple[_Tensor, _Tensor]:
         kind, operand = "com.microsoft.QLinearSoftmax", self._operand(scores)
-        fine, coarse = (self._emit(kind, operand, grid, axis=-1, opset=OPSET) for grid in (FINE, COARSE))
-        return fine, coarse
+        lower, coarse = (self._emit(kind, operand, grid, axis=-1, opset=OPSET) for grid in (fine, COARSE))
+        return lower, coarse
 
-    def above_knee(self, coarse: _Tensor) -> _Tensor:
-        return _Tensor(self.graph.node("Clip", coarse.name, self._level(ABOVE_KNEE.zero)), ABOVE_KNEE)
+    def above_knee(self, coarse: _Tensor, grid: Grid) -> _Tensor:
+        return _Tensor(self.graph.node("Clip", coarse.name, self._level(grid.zero)), grid)
 
     def add(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
         return self._emit(

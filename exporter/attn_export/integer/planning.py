@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attn_export.integer.attention import ABOVE_KNEE, COARSE, FINE, Grid, IntegerLayer, attention
+from attn_export.integer.attention import COARSE, Grid, IntegerLayer, attention
 from attn_export.lowering.sites import AttentionSite
 from attn_export.quantize.attention import OUTPUT, rewrite
 from attn_export.quantize.projection import Product, Stored, round_kernel
@@ -50,15 +50,13 @@ class _Simulation:
     def matmul(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
         return self.named(left.values @ right.values, name)
 
-    def softmax(self, scores: _Tensor) -> tuple[_Tensor, _Tensor]:
+    def softmax(self, scores: _Tensor, fine: Grid) -> tuple[_Tensor, _Tensor]:
         weights = np.exp(scores.values - scores.values.max(-1, keepdims=True))
         weights /= weights.sum(-1, keepdims=True)
-        return _on_grid(weights, FINE), _on_grid(weights, COARSE)
+        return _on_grid(weights, fine), _on_grid(weights, COARSE)
 
-    def above_knee(self, coarse: _Tensor) -> _Tensor:
-        return _Tensor(
-            np.maximum(coarse.values - (ABOVE_KNEE.zero - COARSE.zero) * COARSE.scale, 0), ABOVE_KNEE
-        )
+    def above_knee(self, coarse: _Tensor, grid: Grid) -> _Tensor:
+        return _Tensor(np.maximum(coarse.values - (grid.zero - COARSE.zero) * COARSE.scale, 0), grid)
 
     def add(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
         return self.named(left.values + right.values, name)

@@ -9,9 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from attn_export.formats.tflite_graph import Graph, serialize
 from attn_export.integer.attention import (
-    ABOVE_KNEE,
     COARSE,
-    FINE,
     Grid,
     IntegerLayer,
     attention,
@@ -79,20 +77,18 @@ class _Operations:
         shape = [*self.graph.shape(left)[:-1], self.graph.shape(right)[-1]]
         return self._emit("BATCH_MATMUL", 2, [left, right], shape, self.grids[name], "BatchMatMulOptions")
 
-    def softmax(self, scores: int) -> tuple[int, int]:
+    def softmax(self, scores: int, fine: Grid) -> tuple[int, int]:
         shape = self.graph.shape(scores)
         wide = self.graph.tensor(shape, "int16", 1 / 65536, -32768)
         self.graph.operator("SOFTMAX", 2, [scores], wide, "SoftmaxOptions", beta=1.0)
         # A second softmax is faster than a second QUANTIZE.
         coarse = self._emit("SOFTMAX", 2, [scores], shape, COARSE, "SoftmaxOptions", beta=1.0)
-        return self._emit("QUANTIZE", 1, [wide], shape, FINE), coarse
+        return self._emit("QUANTIZE", 1, [wide], shape, fine), coarse
 
-    def above_knee(self, coarse: int) -> int:
+    def above_knee(self, coarse: int, grid: Grid) -> int:
         shape = self.graph.shape(coarse)
-        floored = self._emit("MAXIMUM", 2, [coarse, self._levels([ABOVE_KNEE.zero], COARSE)], shape, COARSE)
-        return self._reshape(
-            floored, shape, ABOVE_KNEE
-        )  # the same bytes; the new zero point subtracts the knee
+        floored = self._emit("MAXIMUM", 2, [coarse, self._levels([grid.zero], COARSE)], shape, COARSE)
+        return self._reshape(floored, shape, grid)
 
     def add(self, left: int, right: int, name: str) -> int:
         return self._emit("ADD", 2, [left, right], self.graph.shape(left), self.grids[name], "AddOptions")

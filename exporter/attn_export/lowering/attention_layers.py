@@ -116,7 +116,7 @@ def _bind_ours(layer: SelfAttention) -> Binder:
 
 def _bind_stock(layer: Any) -> Binder:
     def bind(*args: Any, **kwargs: Any) -> Call | None:
-        given = inspect.signature(MultiHeadAttention.call).bind(layer, *args, **kwargs).arguments.get
+        given: Any = inspect.signature(MultiHeadAttention.call).bind(layer, *args, **kwargs).arguments.get
         query, value = given("query"), given("value")
         key = value if given("key") is None else given("key")
         if any(len(tensor.shape) != 3 for tensor in (query, key, value)):
@@ -145,7 +145,7 @@ def _bind_stock(layer: Any) -> Binder:
             {"q": query, "k": key, "v": value},
             pack,
             Mask(keys, pairs, bool(given("use_causal_mask"))),
-            _floats(given("query_mask")),
+            _floats(get_keras_mask(query)),  # Keras reads this in place of its query_mask argument
             # Keras has two code paths, and they disagree about rows with nothing to attend to.
             "zero" if with_scores or layer.dropout > 0 else "uniform",
         )

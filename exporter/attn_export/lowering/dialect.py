@@ -27,8 +27,8 @@ class Operand:
 
 @dataclass(frozen=True)
 class Window:
-    strides: tuple[int, int]
-    dilation: tuple[int, int]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
     padding: str  # "SAME" or "VALID"
 
 

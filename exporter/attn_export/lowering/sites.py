@@ -83,7 +83,7 @@ class DenseSite(Site):
         centred = Linear(linear.kernel, linear.bias + moments.mean @ linear.kernel)
         return {self.path: _plan_product(self.path, Product(centred, moments), recipe)}
 
-    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, training: Any = None) -> Tensor:  # type: ignore[override]
+    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, training: Any = None) -> Tensor:
         y = dialect.project(self.flatten(inputs), plan[self.path])
         y = tf.reshape(y, [*y.shape[:-1], *self.layer.kernel.shape[self.input_axes :]])
         return _activate(self.layer, dialect, y, plan[self.path].weights)
@@ -145,7 +145,8 @@ class AttentionSite(Site):
         else:
             filler = plan[f"{self.path}/zero_context"].reshape(1, 1, heads, depth)
         by_token = tf.transpose(sees, [0, 2, 1, 3])
-        filled = tf.reshape(context, [batch, queries, heads, depth]) * by_token + (1 - by_token) * filler
+        # Not `1 - by_token`: after a reshape, the TFLite converter swaps that subtraction's operands.
+        filled = (tf.reshape(context, [batch, queries, heads, depth]) - filler) * by_token + filler
         return tf.reshape(filled, context.shape), None if weights is None else weights * sees
 
     def reference(self, call: Call, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -167,7 +168,7 @@ class TableSite(Site):
         # TFLite cannot gather from fp16; int16 takes the same room.
         return {self.path: store_integers(self.path, table, 16 if recipe.precision == "fp16" else 8)}
 
-    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:
         return dialect.look_up(tf.cast(inputs, tf.int32), plan[self.path])
 
 
@@ -185,7 +186,7 @@ class ConvolutionSite(Site):
         )
         return {self.path: (stored, bias)}
 
-    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:
         layer, is_1d = self.layer, len(inputs.shape) == 3
         strides, dilation = ((1, *sizes)[-2:] for sizes in (layer.strides, layer.dilation_rate))
         kernel, bias = plan[self.path]
@@ -209,7 +210,7 @@ class NormSite(Site):
         gamma = ones if layer.gamma is None else np.asarray(layer.gamma)
         return {self.path: (gamma, 0 * ones if layer.beta is None else np.asarray(layer.beta))}
 
-    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:
         gamma, beta = plan[self.path]
         centred = inputs - tf.reduce_mean(inputs, -1, keepdims=True)
         variance = tf.reduce_mean(centred * centred, -1, keepdims=True)

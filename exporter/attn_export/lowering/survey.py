@@ -99,8 +99,10 @@ def _rows_at_once(original: Original, graph: Any) -> int:
     available = device.available_memory()
     if largest > MAX_SCORE_BYTES or LIVE_TENSORS * largest > available:
         raise AttnError(
-            f"one tensor of the model takes {largest >> 20} MiB of memory. The limit is {MAX_SCORE_BYTES >> 20} MiB, "
-            f"or 1/{LIVE_TENSORS} of the {available >> 20} MiB that are free. Use a smaller --seq-len or --batch."
+            f"one tensor of the model takes {largest >> 20} MiB of memory. "
+            f"The limit is {MAX_SCORE_BYTES >> 20} MiB, "
+            f"or 1/{LIVE_TENSORS} of the {available >> 20} MiB that are free. "
+            "Use a smaller --seq-len or --batch."
         )
     return int(np.clip(BATCH_BYTES * batch // largest, 1, MAX_ROWS)) if original.any_batch else batch
 

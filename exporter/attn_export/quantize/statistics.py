@@ -11,6 +11,8 @@ from attn_runtime.arrays import Array
 # Estimates are pulled towards "no data" as if this many such tokens had been seen as well.
 MEAN_PRIOR_TOKENS = 4
 COVARIANCE_PRIOR_TOKENS_PER_CHANNEL = 0.25
+# Later inputs may move in directions that the data never did, so none is taken to be quieter than this.
+DRIFT_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class RunningMoments:
         trust = self.tokens / (self.tokens + COVARIANCE_PRIOR_TOKENS_PER_CHANNEL * channels)
         covariance = self.scatter * np.float32(trust / self.weight)
         covariance[np.diag_indices(channels)] += (1 - trust) * (variance + np.median(variance)) / 2
+        covariance[np.diag_indices(channels)] += DRIFT_SHARE * np.median(variance)
         mean = self.mean.astype(np.float32)
         # A mean is kept to the extent that it stands out from the error of its own estimate.
         strength = float(mean @ mean)

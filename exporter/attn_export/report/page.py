@@ -106,7 +106,8 @@ def _advice(manifest: Manifest, held_out: Parity) -> list[str]:
     if precision == "int8":
         worst = ", ".join(sorted(variant.site_snr, key=variant.site_snr.__getitem__)[:3])
         advice.append(
-            f"Ask for more, as with --min-snr {held_out.worst_snr_db + CLOSE_DB:.0f}: the sites that cause most "
+            f"Ask for more, as with --min-snr {held_out.worst_snr_db + CLOSE_DB:.0f}: "
+            "the sites that cause most "
             f"error then stay in float. The noisiest here are {worst}."
         )
     if variant.recipe["limit_pairs"]:

@@ -75,9 +75,8 @@ def timed_elsewhere(bundle: Bundle, file: str | os.PathLike[str]) -> Timed:
             raise ValueError("it is too large")
         fields = json.loads(Path(file).read_bytes())
         result = timing.BenchResult(**fields)
-        latencies = tuple(
-            timing.Latency(**{key: float(value) for key, value in one.items()}) for one in fields["latencies"]
-        )  # type: ignore[arg-type]
+        numbers: list[Any] = [{key: float(one[key]) for key in one} for one in fields["latencies"]]
+        latencies = tuple(timing.Latency(**one) for one in numbers)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise AttnError(
             f"{file} is not the output of `bench --json` ({first_line(error)}). Save that again."

@@ -129,7 +129,8 @@ def read_attention(path: Path, options: Options) -> tuple[Attention, tuple[str, 
         candidates = _candidates(file)
         if not candidates:
             raise AttnError(
-                f"{path} holds no attention weights in a known layout; it has {', '.join(file.names[:8]) or 'none'}. "
+                f"{path} holds no attention weights in a known layout; it has "
+                f"{', '.join(file.names[:8]) or 'none'}. "
                 "Expected wq/kernel, wq/bias ... dense/bias, or PyTorch's in_proj_weight or q_proj.weight ..."
             )
         name = choose_layer(list(candidates), options.layer, str(path))
@@ -156,7 +157,8 @@ def _require_nothing_else(file: TensorFile, name: str, prefix: str, layout: Layo
     ]
     if extras:
         raise AttnError(
-            f"layer {name!r} in {file.label} also has {', '.join(extras[:4])}, which standard attention does not "
+            f"layer {name!r} in {file.label} also has {', '.join(extras[:4])}, "
+            "which standard attention does not "
             f"use. Remove what is not part of the layer, or {OWN_CODE}."
         )
     # Keras names the members of a model's list of layers after their classes.

@@ -42,13 +42,17 @@ class StoredSelfAttention(SelfAttention):
         return None
 
 
+StoredSelfAttention.__name__ = _CLASS  # Keras finds a layer's weights by the name of its class
+
+
 def load(path: Path) -> tuple[Any, tuple[str, ...]]:
     """The model, and a note if any layer was read by its description alone."""
     try:
         config, tensors = _contents(path)
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise AttnError(
-            f"{path} is not a whole Keras model ({first_line(error)}). Save it with model.save('model.keras'); "
+            f"{path} is not a whole Keras model ({first_line(error)}). "
+            "Save it with model.save('model.keras'); "
             "a file of weights alone must be named *.weights.h5."
         ) from None
     stored = [one for one in _objects(config) if _is_unregistered(one)]

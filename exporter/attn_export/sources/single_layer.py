@@ -17,7 +17,6 @@ from attn_export.options import (
     STANDARD_LENGTH,
     STANDARD_WIDTH,
     Options,
-    require_divisible,
     require_scores_fit,
 )
 from attn_export.original import Original, Tensors
@@ -79,7 +78,8 @@ def from_layer(layer: Any, options: Options, data: Data | None, length: int | No
     if difference:
         raise AttnError(
             f"layer {layer.name!r} is not standard scaled dot-product self-attention: {difference}. "
-            f"Another scale, rotary positions or an extra step would do this. To export it as it is, put it in "
+            "Another scale, rotary positions or an extra step would do this. To export it as it is, "
+            "put it in "
             f"a keras.Model and export that, or {OWN_CODE}."
         )
     is_stock = attention_layers.is_stock(layer)

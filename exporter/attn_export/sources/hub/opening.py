@@ -81,7 +81,8 @@ def _whole(checkpoint: Checkpoint, family: Family, options: Options) -> Original
     tokenizer = text.tokenizer_of(checkpoint) if is_text else None
     return Original(
         stem_of(checkpoint.name),
-        f"{stem_of(checkpoint.name)}: {checkpoint.config['model_type']}, {stack.count} blocks, width {stack.width}",
+        f"{stem_of(checkpoint.name)}: {checkpoint.config['model_type']}, {stack.count} blocks, "
+        f"width {stack.width}",
         Parts([*stem.layers, *blocks, *final, *head.layers]),
         forward,
         Signature(stem.inputs, head.outputs, options.batch or 1, lengths, is_text, MASK if is_text else None),
