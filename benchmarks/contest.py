@@ -92,7 +92,7 @@ def contest(
     runtimes: Sequence[str] = RUNTIMES,
     threads: Sequence[int] = (1, 2),
 ) -> list[Row]:
-    """One row for each file on each interpreter: its error, or why it failed, and its time at each thread count."""
+    """A row for each file on each interpreter: its error and times, or why it failed."""
     print(f"Measuring {workload.name}", file=sys.stderr)
     rows = []
     for runtime in runtimes:

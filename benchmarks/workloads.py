@@ -42,13 +42,9 @@ class Workload:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def _open(self, **changes: Any) -> Original:
-        text = open_data(sentences()) if isinstance(self.source, str) else None
-        return survey(open_source(self.source, Options(**self.options | changes), text))[0]
-
     @cached_property
     def original(self) -> Original:
-        return self._open()
+        return survey(open_source(self.source, Options(**self.options), None))[0]
 
     @property
     def is_layer(self) -> bool:
@@ -62,9 +58,11 @@ class Workload:
             return self.original.read_text(sentences(longest=40), [])
         # Longer inputs are windows end to end, as the checkpoints have only 512 positions.
         length = self.original.signature.lengths[-1]
-        windows = samples_of(
-            open_data(sentences()), self._open(seq_len=min(length, _WINDOW), padding_mask=False), []
+        text, options = (
+            open_data(sentences()),
+            self.options | {"seq_len": min(length, _WINDOW), "padding_mask": False},
         )
+        windows = samples_of(text, open_source(self.source, Options(**options), text), [])
         count = max(length // _WINDOW, 1)
         return ({"x": np.concatenate([one["x"] for one in islice(windows, count)], 1)} for _ in iter(int, 1))
 

@@ -48,7 +48,7 @@ def attention(weights, heads, x, mask=None, causal=False, project=None):
 
 
 def stock_dynamic_int8(values, kernel, axis=-1):
-    """A scale for each column, and a range for each token (TFLite) or, with no axis, for all (onnxruntime)."""
+    """A scale for each column, and a range for each token (TFLite) or for all (onnxruntime)."""
     scales = np.abs(kernel).max(0) / 127
     step = (values.max(axis, keepdims=True, initial=0) - values.min(axis, keepdims=True, initial=0)) / 255
     return (np.rint(values / step) * step) @ (np.rint(kernel / scales) * scales)

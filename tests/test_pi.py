@@ -99,11 +99,11 @@ def test_the_pi5_recipe_is_proved_under_emulation(export):
 
 
 def test_the_pi5_recipe_gives_way_when_fp16_overflows(export):
-    weights = random_weights(gain=1)
+    weights = {name: array * ("bias" not in name) for name, array in random_weights(gain=1).items()}
     weights["dense/kernel"] *= 1e6
     result = export(weights, precision="int8", target="pi5")
     assert result.models[0].name == "int8"
-    assert "not proved" in result.notes[-1]
+    assert "not proved on a Pi 5: output" in result.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,7 @@ def test_doctor(board, system, packages, status, phrases, tmp_path):
 def test_the_emulator_shows_the_crash_that_inspect_predicts(tmp_path):
     (tmp_path / "stock.tflite").write_bytes(stock_files.static_without_a_bias())
     np.save(tmp_path / "x.npy", normal(4, 64))
-    script = "import numpy, tflite_runtime.interpreter as t; t.Interpreter('stock.tflite').get_signature_runner()(x=numpy.load('x.npy'))"
+    script = "import numpy, tflite_runtime.interpreter as t\n"
+    script += "t.Interpreter('stock.tflite').get_signature_runner()(x=numpy.load('x.npy'))"
     with guest_python("pi4", "bookworm", ["tflite-runtime", "numpy<2"]) as python:
         assert run(python, "-c", script, cwd=tmp_path).returncode == -11

@@ -63,8 +63,13 @@ def test_eight_threads(model):
 
 
 def test_the_checker_needs_nothing_of_ours(bundle):
-    script = "import runpy, sys; sys.argv[0] = sys.argv.pop(1)\ntry: runpy.run_path(sys.argv[0], run_name='__main__')\n"
-    script += "finally: print(sys.modules['attn_runtime'].__file__, {'tensorflow', 'attn_export'} & set(sys.modules))"
+    script = """
+import runpy, sys
+try:
+    runpy.run_path(sys.argv.pop(), run_name="__main__")
+finally:
+    print(sys.modules["attn_runtime"].__file__, {"tensorflow", "attn_export"} & set(sys.modules))
+"""
     process = run(sys.executable, "-c", script, bundle / "check.pyz")
     assert process.returncode == 0
     assert process.stdout.startswith("PASS")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from attn_export import budget
@@ -30,19 +30,27 @@ class Builder:
     split: Split
     progress: Progress
 
-    def add_all(self, recipes: Sequence[Recipe]) -> None:
-        default, *others = recipes
-        if self._add(default) and default.half_arithmetic:
-            # Other variants are proved on the device by `tune` before they are used; a default is not.
-            self.progress.say("Verifying on an emulated Pi 5")
-            if doubt := self.draft.doubt_on_pi5(default.name):
+    def add_all(self, recipes: Sequence[Recipe], keep_every: bool) -> None:
+        """The first recipe that is kept gives the default file."""
+        for recipe in recipes:
+            passed = self._add(recipe)
+            if recipe.half_arithmetic and (
+                doubt := self._doubt(recipe, passed, is_default=recipe is recipes[0])
+            ):
                 self.split.notes.append(
                     f"fp16 arithmetic is not used, as it was not proved on a Pi 5: {doubt}"
                 )
-                self.draft.clear()
-                others = others or [replace(default, name=default.precision, half_arithmetic=False)]
-        for recipe in others:
-            self._add(recipe)
+                self.draft.remove(recipe.name)
+            elif not keep_every:
+                return
+
+    def _doubt(self, recipe: Recipe, passed: bool, is_default: bool) -> str | None:
+        if not passed:
+            return "it misses the threshold even on this computer."
+        if not is_default:
+            return None  # `tune` proves it on the device before it is used
+        self.progress.say("Verifying on an emulated Pi 5")
+        return self.draft.doubt_on_pi5(recipe.name)
 
     def _add(self, asked: Recipe) -> bool:
         if asked.precision == "integer-only":

@@ -33,7 +33,7 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
     provenance = describe_source(source, options, original.description, destination)
     with publishing.staging(destination) as folder:
         draft = Draft(folder, options.format, original, split, provenance)
-        Builder(draft, original, sites, seen, split, progress).add_all(recipes)
+        Builder(draft, original, sites, seen, split, progress).add_all(recipes, keep_every=options.variants)
         result = draft.result(destination)
         if not result.passed:
             raise ParityError(result)

@@ -23,7 +23,7 @@ class Recipe:
 
 
 def recipes_for(options: Options) -> list[Recipe]:
-    """The bundle's recipes, the default first. docs/precision.md has the evidence for each choice."""
+    """The candidates, best first. docs/precision.md has the evidence for each choice."""
     precision, is_onnx = options.precision, options.format == "onnx"
     # With no statistics to smooth by, rotation alone deals with loud channels, so it is wider.
     is_wide = options.calibration is None or precision == "int4" or options.target in ("pi3", "pi4")
@@ -36,4 +36,4 @@ def recipes_for(options: Options) -> list[Recipe]:
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)
     candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]
-    return [*candidates, Recipe("float32", "float32", plain.min_snr)] if options.variants else candidates[:1]
+    return [*candidates, Recipe("float32", "float32", plain.min_snr)]

@@ -83,7 +83,8 @@ def tune_text(result: TuneResult) -> str:
     best = result.winner
     if best is None:
         return f"{table(rows)}\nFAIL  no variant passes parity on this device"
-    return f"{table(rows)}\nThis device now loads {best.variant} on {best.runtime} with {best.threads} thread(s)."
+    choice = f"{best.variant} on {best.runtime} with {best.threads} thread(s)"
+    return f"{table(rows)}\nThis device now loads {choice}."
 
 
 def doctor_text(diagnosis: Diagnosis) -> str:

@@ -64,7 +64,8 @@ def install_command(runtime: str, here: Device) -> str:
         return f"{_VENV} && pip install {runtimes.pip_arguments(runtime)}"
     # PyPI has no 32-bit ARM numpy, so Debian's is used. pip would pick wheels by a 64-bit kernel's name.
     personality = "linux32 " if here.machine == "aarch64" else ""
-    return f"sudo apt install python3-numpy libatomic1 && {_VENV} && {personality}pip install --no-deps {runtime}"
+    install = f"{personality}pip install --no-deps {runtime}"
+    return f"sudo apt install python3-numpy libatomic1 && {_VENV} && {install}"
 
 
 def _examine(runtime: str, here: Device, numpy: str | None) -> Finding:

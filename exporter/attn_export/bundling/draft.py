@@ -150,12 +150,11 @@ class Draft:
             return str(error)
         return next((failure for result in results for failure in result.parity.failures), None)
 
-    def clear(self) -> None:
-        """Forget the variants added so far; the next is the default."""
-        for name in self._variants:
-            self._vectors.pop(name, None)
-        self._variants.clear()
-        self._results.clear()
+    def remove(self, name: str) -> None:
+        file = self._variants.pop(name).file
+        (self._folder / file).unlink()
+        del self._hashes[file], self._results[name]
+        self._vectors.pop(name, None)
 
 
 def _variant(recipe: Recipe, file: str, model: ModelFile, diagnostics: Diagnostics) -> Variant:

@@ -57,9 +57,8 @@ def guest_python(
             "-0",
             str(script),
         ]
-        script.write_text(
-            f'#!/bin/sh\nexec {shlex.join(command)} {shlex.quote(f"{root}/usr/bin/python{system.python}")} "$@"\n'
-        )
+        command.append(f"{root}/usr/bin/python{system.python}")
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
         script.chmod(0o700)
         yield script
 

@@ -53,7 +53,7 @@ class Graph:
 
 
 def int8_weights(graph: Graph, weights: Stored) -> list[str]:
-    """Values, scales and zero points. Weights that could saturate as int8 are written as uint8, which cannot."""
+    """Values, scales and zero points. Weights that could saturate as int8 are written as uint8."""
     values, zeros = weights.values, np.zeros(weights.values.shape[1], np.int8)
     if can_saturate(values):
         values, zeros = (array.view(np.uint8) ^ 128 for array in (values, zeros))

@@ -52,7 +52,7 @@ def text_stem(checkpoint: Checkpoint, stack: Stack, first_position: int = 0) -> 
 
 
 def image_stem(checkpoint: Checkpoint, stack: Stack, size: int, place: Callable[[Array, int], Array]) -> Stem:
-    """`place` fits the stored position embeddings, [tokens, width], to a grid with that many patches a side."""
+    """`place` fits the stored position embeddings, [tokens, width], to a number of patches a side."""
     tensors, width, patch = checkpoint.tensors, stack.width, checkpoint.size("patch_size")
     prefix, side = "embeddings.patch_embeddings.projection", size // patch
     if size % patch:
