@@ -17,9 +17,9 @@ from attn_export.console import silenced
 from attn_runtime import child
 from attn_runtime.runtimes import FOR_FORMAT, LITERT, ONNXRUNTIME, TFLITE_RUNTIME
 from benchmarks import peers
+from benchmarks.tables import Row
 from benchmarks.workloads import Workload
 
-Row = dict[str, Any]
 OLD_PYTHON = Path(".venv-tflite-runtime/bin/python")
 RUNTIMES = (LITERT, ONNXRUNTIME, *([TFLITE_RUNTIME] if OLD_PYTHON.exists() else []))
 _WORKER = (

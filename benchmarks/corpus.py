@@ -1,11 +1,16 @@
-"""English prose that every machine has: Python's own help topics, and the system's licence texts."""
+"""Real data that needs no download: Python's help topics, licence texts, and sample photographs."""
 
 from __future__ import annotations
 
 import random
 import re
+from itertools import cycle, islice
 from pathlib import Path
 from pydoc_data.topics import topics
+
+import numpy as np
+
+from attn_runtime.arrays import Array
 
 _LICENCES = ("Apache-2.0", "GFDL-1.3", "GPL-3", "MPL-2.0")  # one version of each, so that no text repeats
 
@@ -19,3 +24,21 @@ def sentences(shortest: int = 5, longest: int = 60) -> list[str]:
     chosen = sorted(one for one in prose if shortest <= len(one.split()) <= longest)
     random.Random(0).shuffle(chosen)
     return chosen
+
+
+def photographs(count: int, held_out: bool) -> Array:
+    """Crops, as ViT takes them, of the photographs that scikit-image and scikit-learn ship."""
+    from skimage import data, transform
+    from sklearn.datasets import load_sample_images
+
+    if held_out:
+        photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()]
+    else:
+        photos = [*load_sample_images().images, data.hubble_deep_field(), data.immunohistochemistry()]
+    chance, crops = np.random.default_rng(0), []
+    for photo in islice(cycle(photos), count):
+        side = int(min(photo.shape[:2]) * chance.uniform(0.6, 1))
+        top, left = (chance.integers(size - side + 1) for size in photo.shape[:2])
+        crop = transform.resize(photo[top : top + side, left : left + side], (224, 224))
+        crops.append(2 * crop[:, :: chance.choice([1, -1])].transpose(2, 0, 1) - 1)
+    return np.array(crops, np.float32)

@@ -58,6 +58,7 @@ class Workload:
             return self.original.read_text(sentences(longest=40), [])
         # Longer inputs are windows end to end, as the checkpoints have only 512 positions.
         length = self.original.signature.lengths[-1]
+        options: dict[str, Any]
         text, options = (
             open_data(sentences()),
             self.options | {"seq_len": min(length, _WINDOW), "padding_mask": False},

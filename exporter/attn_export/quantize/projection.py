@@ -15,6 +15,8 @@ from attn_export.weights import Linear
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
 
+WIDE_INPUT = 2048  # such inputs follow an activation and are spiky, so they get twice the rotation
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -90,7 +92,10 @@ def quantize(site: str, product: Product, recipe: Recipe) -> Projection:
     kernel, moments = product.linear.kernel, product.moments
     covariance, gain, block = moments.covariance, None, 1
     if not product.is_balanced:
-        gain, block = _smoothing_gain(kernel, moments), recipe.rotation
+        # A Hadamard matrix gathers a smooth or constant token into one channel. Mixed signs prevent that.
+        signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), len(kernel))
+        gain = signs * _smoothing_gain(kernel, moments)
+        block = recipe.rotation * (2 if len(kernel) >= WIDE_INPUT else 1)
         padding = -len(kernel) % block
         kernel = rotate_rows(np.pad(kernel / gain[:, None], ((0, padding), (0, 0))), block)
         covariance = np.pad(covariance * np.outer(gain, gain), (0, padding))

@@ -1,0 +1,90 @@
+"""The contests between files. Each suite returns rows, which `tables` turns into Markdown."""
+
+from __future__ import annotations
+
+import sys
+
+import keras
+
+from attn_runtime.runtimes import LITERT, ONNXRUNTIME
+from benchmarks import arm, peers
+from benchmarks.contest import Row, contest, ours, stock
+from benchmarks.workloads import DEFAULT, ENCODER, LENGTHS, OTHERS, SIX, Workload
+
+_CURRENT = (LITERT, ONNXRUNTIME)
+_PEERS = [*peers.TFLITE, *peers.ONNX]
+_INT4 = [name for name in _PEERS if "int4" in name]
+_PUBLISHED = [name for name in _PEERS if name.startswith("published")]
+_INT8 = [name for name in _PEERS if name not in (*_INT4, *_PUBLISHED)]
+_MAIN = [
+    "TFLite float",
+    "TFLite dynamic",
+    "litert-quantizer Hadamard",
+    "ONNX float",
+    "ORT dynamic",
+    "ORT dynamic uint8",
+]
+
+
+def layers() -> list[Row]:
+    return [row for one in (DEFAULT, *SIX) for row in contest(one, ours(one) + stock(one, _INT8))]
+
+
+def others() -> list[Row]:
+    return [
+        row for one in OTHERS for row in contest(one, ours(one) + stock(one, _MAIN), _CURRENT, threads=[1])
+    ]
+
+
+def lengths() -> list[Row]:
+    return [row for one in LENGTHS for row in contest(one, ours(one) + stock(one, _MAIN), _CURRENT)]
+
+
+def precisions() -> list[Row]:
+    rows = []
+    for one in SIX:
+        entries = (
+            ours(one)
+            + ours(one, "ours, masked", padding_mask=True)
+            + ours(one, "ours, no data", calibration=None)
+        )
+        for precision in ("fp16", "int4", "integer-only"):
+            entries += ours(one, f"ours, {precision}", precision=precision)
+        entries += ours(one, "ours, for pi4", target="pi4")
+        rivals = stock(one, ["TFLite dynamic", "TFLite full int8", "ORT dynamic uint8", "ORT static", *_INT4])
+        rows += contest(one, entries + rivals, _CURRENT, threads=[1])
+    return rows
+
+
+def encoder() -> list[Row]:
+    names = ["TFLite float", "TFLite dynamic", "TFLite full int8", "litert-quantizer Hadamard", *_PUBLISHED]
+    return contest(ENCODER, ours(ENCODER) + stock(ENCODER, names), _CURRENT)
+
+
+def instructions() -> list[Row]:
+    qemu, one = arm.counting_qemu(), SIX[1]
+    if qemu is None:
+        print("Counting ARM instructions needs micromamba and gcc; skipped.", file=sys.stderr)
+        return []
+    names = ["TFLite float", "TFLite full int8", "TFLite dynamic", "litert-quantizer Hadamard"]
+    entries = (
+        ours(one)
+        + ours(one, "ours, for pi4", target="pi4")
+        + ours(one, "ours, for pi5", ["tflite"], target="pi5")
+    )
+    return arm.count(one, entries + stock(one, [*names, "ONNX float", "ORT dynamic", "ORT static"]), qemu)
+
+
+PEAK_SIDE = 1024
+
+
+def peak() -> list[Row]:
+    """One large matrix product, as the yardstick for what this core can do."""
+    model = keras.Sequential([keras.Input((PEAK_SIDE, PEAK_SIDE)), keras.layers.Dense(PEAK_SIDE, name="y")])
+    one = Workload("matrix product", model, calibrate=2, judge=2)
+    return contest(
+        one,
+        stock(one, ["TFLite float", "TFLite dynamic", "ONNX float", "ORT dynamic"]),
+        _CURRENT,
+        threads=[1],
+    )
