@@ -106,7 +106,12 @@ def contest(
             if not process.returncode:
                 working[entry] = rows[-1]
         for count in threads if working else ():
-            times = json.loads(run_worker(python, "race", runtime, count, workload, list(working)).stdout)
+            # onnxruntime's idle threads spin, so with several its files must not share a process.
+            heats = (
+                [[entry] for entry in working] if runtime == ONNXRUNTIME and count > 1 else [list(working)]
+            )
+            printed = (run_worker(python, "race", runtime, count, workload, heat).stdout for heat in heats)
+            times = [ms for heat in printed for ms in json.loads(heat)]
             for row, ms in zip(working.values(), times, strict=True):
                 row[f"ms_{count}"] = ms
     return rows

@@ -58,7 +58,8 @@ def precisions() -> list[Row]:
 
 def encoder() -> list[Row]:
     names = ["TFLite float", "TFLite dynamic", "TFLite full int8", "litert-quantizer Hadamard", *_PUBLISHED]
-    return contest(ENCODER, ours(ENCODER) + stock(ENCODER, names), _CURRENT)
+    finer = ours(ENCODER, "ours, 7 lengths", ["onnx"], seq_len=[16, 24, 32, 40, 48, 64, 128])
+    return contest(ENCODER, ours(ENCODER) + finer + stock(ENCODER, names), _CURRENT)
 
 
 def instructions() -> list[Row]:

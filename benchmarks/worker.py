@@ -22,7 +22,7 @@ from attn_runtime.interpreters import open_interpreter
 from attn_runtime.model import load
 from attn_runtime.parity import decibels, energy
 
-RACE_SECONDS, MIN_ROUNDS, TURN_SECONDS, TEXT_LENGTH = 0.4, 7, 0.01, 128
+RACE_SECONDS, MIN_ROUNDS, TURN_SECONDS, TEXT_LENGTH = 0.3, 5, 0.01, 128
 Runner = Callable[[Arrays], Array]
 
 
@@ -73,7 +73,7 @@ def _judge(start: Callable[[], Runner], feeds: list[Arrays], expected: list[Arra
 def _race(runners: list[Runner], feeds: list[Arrays]) -> list[float]:
     """Median milliseconds per call. Files take turns, so that they all meet the same noise."""
     mixed = len({next(iter(feed.values())).shape for feed in feeds}) > 1
-    feeds = feeds[: 16 if mixed else 1]
+    feeds = feeds[: 24 if mixed else 1]
     times: list[list[float]] = [[] for _ in runners]
     deadline = time.perf_counter() + RACE_SECONDS * len(runners)
     while len(times[0]) < MIN_ROUNDS or time.perf_counter() < deadline:

@@ -151,7 +151,7 @@ def test_the_bare_tflite_file(export):
     assert not any(kind.startswith("custom") for kind in read_model(file.read_bytes(), "").kinds())
 
 
-@pytest.mark.parametrize("target", [None, "pi4"])
+@pytest.mark.parametrize("target", [None, "pi5"])
 def test_the_bare_onnx_file_cannot_saturate(export, target):
     import onnx
     import onnxruntime

@@ -35,7 +35,7 @@ KINDS = {
         random_weights(32),
         {"precision": "int8", "seq_len": 600, "batch": 1, "padding_mask": True, "attention_weights": False},
     ),
-    "for a board": lambda path: (random_weights(), DATA | {"precision": "int8", "target": "pi4"}),
+    "for a board": lambda path: (random_weights(), DATA | {"precision": "int8", "target": "pi5"}),
     "float sites": lambda path: (random_weights(gain=2.5), {"precision": "int8", "min_snr": 34}),
     "tutorial classifier": lambda path: (user_code.tutorial_classifier(), {"precision": "int8"}),
     "implicit masks": lambda path: (user_code.masked_classifier(), {"precision": "int8", "seq_len": [8, 16]}),

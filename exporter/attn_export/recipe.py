@@ -32,7 +32,7 @@ def recipes_for(options: Options) -> list[Recipe]:
         precision,
         options.min_snr or DEFAULT_MIN_SNR[precision],
         rotation=32 if is_wide else 16,
-        limit_pairs=is_onnx and precision != "int4" and options.target is None,
+        limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)
     candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]
