@@ -50,7 +50,7 @@ def precisions() -> list[Row]:
         )
         for precision in ("fp16", "int4", "integer-only"):
             entries += ours(one, f"ours, {precision}", precision=precision)
-        entries += ours(one, "ours, for pi4", target="pi4")
+        entries += ours(one, "ours, for pi5", ["onnx"], target="pi5")
         rivals = stock(one, ["TFLite dynamic", "TFLite full int8", "ORT dynamic uint8", "ORT static", *_INT4])
         rows += contest(one, entries + rivals, _CURRENT, threads=[1])
     return rows
@@ -68,11 +68,7 @@ def instructions() -> list[Row]:
         print("Counting ARM instructions needs micromamba and gcc; skipped.", file=sys.stderr)
         return []
     names = ["TFLite float", "TFLite full int8", "TFLite dynamic", "litert-quantizer Hadamard"]
-    entries = (
-        ours(one)
-        + ours(one, "ours, for pi4", target="pi4")
-        + ours(one, "ours, for pi5", ["tflite"], target="pi5")
-    )
+    entries = ours(one) + ours(one, "ours, for pi5", target="pi5")
     return arm.count(one, entries + stock(one, [*names, "ONNX float", "ORT dynamic", "ORT static"]), qemu)
 
 

@@ -62,8 +62,12 @@ def test_near_uniform_attention(deploy, format, length):
 
 def test_long_inputs_without_attention_weights(deploy, format):
     weights, x = random_weights(32), normal(1, 1100, 32)
-    actual = deploy(weights, format=format, batch=1, seq_len=1100, attention_weights=False).run(x)
+    model = deploy(weights, format=format, batch=1, seq_len=1100, attention_weights=False)
+    actual = model.run(x)
     assert list(actual) == ["output"]
+    assert (
+        model.variant.memory_bytes < 4 * 4 * 1100**2 / 4
+    )  # the operators' order frees each piece of the scores
     assert snr(attention(weights, 4, x)["output"], actual["output"]) > 100
 
 

@@ -26,9 +26,8 @@ MAP_HEADS = 16
 @dataclass
 class Diagnostics:
     site_snr: dict[str, float] = field(default_factory=dict)
-    arrays: Arrays = field(
-        default_factory=dict
-    )  # heads/SITE, and original/SITE and converted/SITE for one site
+    # heads/SITE for each attention site; original/SITE and converted/SITE for the worst
+    arrays: Arrays = field(default_factory=dict)
 
 
 def _snr(expected: Tensor, actual: Tensor) -> float:
@@ -62,11 +61,8 @@ def diagnose(
         before = np.asarray(site.reference(call, call.inputs)[1])[0][:, real]  # [heads, queries, keys]
         after = np.asarray(site.compute(plan, dialect, call, whole=True)[1])[0][:, real]
         found.arrays[f"heads/{site.path}"] = np.array(list(map(_snr, before, after)), np.float32)
-        crop = np.s_[
-            :MAP_HEADS,
-            :MAP_TOKENS,
-            : min(MAP_TOKENS, before.shape[1]) if call.mask.keys is not None else MAP_TOKENS,
-        ]
+        keys = before.shape[2] if call.mask.keys is None else before.shape[1]  # padding is not shown
+        crop = np.s_[:MAP_HEADS, :MAP_TOKENS, : min(keys, MAP_TOKENS)]
         maps[site.path] = {"original": before[crop].copy(), "converted": after[crop].copy()}
 
     watchers = [
@@ -81,6 +77,9 @@ def diagnose(
     ]
     with observed(watchers):
         original.run(original.forward, sample)
+    maps = {
+        path: pair for path, pair in maps.items() if pair["original"].size
+    }  # the sample may be all padding
     if maps:
         worst = min(maps, key=lambda path: found.arrays[f"heads/{path}"].min())
         found.arrays |= {f"{side}/{worst}": array for side, array in maps[worst].items()}

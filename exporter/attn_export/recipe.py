@@ -26,7 +26,7 @@ def recipes_for(options: Options) -> list[Recipe]:
     """The candidates, best first. docs/precision.md has the evidence for each choice."""
     precision, is_onnx = options.precision, options.format == "onnx"
     # With no statistics to smooth by, rotation alone deals with loud channels, so it is wider.
-    is_wide = options.calibration is None or precision == "int4" or options.target in ("pi3", "pi4")
+    is_wide = options.calibration is None or precision == "int4"
     plain = Recipe(
         precision,
         precision,

@@ -16,7 +16,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.errors import AttnError
 
 HOLD_OUT_ONE_IN, MIN_HELD_OUT, MAX_HELD_OUT, MAX_TUNING, SYNTHETIC = 5, 2, 64, 16, 16
-HELD_OUT_BYTES = 128 << 20
+HELD_OUT_BYTES = 32 << 20
 
 
 class Split:

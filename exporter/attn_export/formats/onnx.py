@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from attn_export.formats.onnx_dialect import OnnxDialect
 from attn_export.formats.onnx_graph import OPSET, Graph, serialize, value_info
+from attn_export.formats.ordering import depth_first
 from attn_export.formats.stand_ins import STAND_IN, Spelling, unconvertible
 from attn_export.lowering.sites import Plan, Site
 from attn_export.lowering.swap import lowered
@@ -65,21 +66,12 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
             yield from _all_nodes(attribute.g)
 
 
-def _in_order_of_need(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that the outputs need, depth first. tf2onnx's own order differs from run to run."""
-    producers = {name: node for node in graph.node for name in node.output}
-    ordered: list[onnx.NodeProto] = []
-    waiting: list[Any] = [output.name for output in reversed(graph.output)]
-    while waiting:
-        item = waiting.pop()
-        if not isinstance(item, str):
-            ordered.append(item)
-        elif node := producers.get(item):
-            for name in node.output:
-                producers.pop(name, None)
-            captured = {name for one in node.attribute for inner in _all_nodes(one.g) for name in inner.input}
-            waiting += [node, *sorted(captured), *reversed(node.input)]
-    return ordered
+def _ordered(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    def reads(node: onnx.NodeProto) -> list[str]:
+        captured = {name for one in node.attribute for inner in _all_nodes(one.g) for name in inner.input}
+        return [*node.input, *sorted(captured)]
+
+    return depth_first(graph.node, [output.name for output in graph.output], reads, lambda node: node.output)
 
 
 def _is_known(node: onnx.NodeProto) -> bool:
@@ -91,7 +83,7 @@ def _rebuild(
 ) -> None:
     """Copy a converted graph's nodes under short, repeatable names, and fill its stand-ins."""
     names.update((one.name, graph.constant(numpy_helper.to_array(one))) for one in source.initializer)
-    for node in _in_order_of_need(source):
+    for node in _ordered(source):
         inputs = [names[name] if name else "" for name in node.input]
         attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
         for key, inner in attributes.items():
@@ -150,7 +142,7 @@ def _static_graph(
     outputs = {output.name: output for output in converted.output}
     closed = _close(graph, [], [outputs[output_key(index)] for index in range(len(outputs))], names)
     # Shape inference does not know onnxruntime's own operators, so their shapes are written down.
-    for node in _in_order_of_need(converted):
+    for node in _ordered(converted):
         if node.op_type == STAND_IN and node.input:
             shape = helper.get_node_attr_value(node, "shape")
             closed.value_info.append(value_info(names[node.output[0]], "float32", shape))

@@ -10,6 +10,7 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from attn_export.formats.ordering import depth_first
 from attn_export.formats.stand_ins import STAND_IN, Spelling, unconvertible
 from attn_export.formats.tflite_dialect import TFLiteDialect
 from attn_export.formats.tflite_graph import Graph, serialize
@@ -41,6 +42,7 @@ def convert(original: Original, sites: Sequence[Site], plan: Plan, recipe: Recip
         )
     for subgraph in model.subgraphs:
         _fill_stand_ins(Graph(model, subgraph), dialect.spellings)
+        _reorder(subgraph)
     for definition, length in zip(model.signatureDefs, lengths, strict=True):
         _restore_names(definition, model.subgraphs[definition.subgraphIndex], signature, length)
     model.metadata = _allow_half_arithmetic(model) if recipe.half_arithmetic else None
@@ -86,6 +88,14 @@ def _fill_stand_ins(graph: Graph, spellings: Sequence[Spelling]) -> None:
         subgraph.tensors[slot] = subgraph.tensors.pop()
         if subgraph.operators and result in subgraph.operators[-1].outputs:
             subgraph.operators[-1].outputs = [slot]
+
+
+def _reorder(subgraph: Any) -> None:
+    ordered = depth_first(
+        subgraph.operators, subgraph.outputs, lambda one: one.inputs, lambda one: one.outputs
+    )
+    if len(ordered) == len(subgraph.operators):  # else some are there for their effect on variables
+        subgraph.operators = ordered
 
 
 def _restore_names(definition: Any, subgraph: Any, signature: Signature, length: int) -> None:

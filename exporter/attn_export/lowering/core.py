@@ -15,7 +15,6 @@ from attn_export.original import Tensor
 WHOLE_SCORE_BYTES = 2 << 20
 PIECE_SCORE_BYTES = 1 << 20
 MIN_PIECE_QUERIES = 256  # runtimes repack K and V for every piece
-MAX_PIECES_PER_HEAD = 16
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def attend(
         return _attend(query, key, value, mask.penalty(range(queries), keys))
 
     rows = max(PIECE_SCORE_BYTES // (4 * batch * keys), MIN_PIECE_QUERIES)
-    count = min(max(round(queries / rows), 1), MAX_PIECES_PER_HEAD)
+    count = max(round(queries / rows), 1)
     edges = [queries * index // count for index in range(count + 1)]
     spans = [range(start, stop) for start, stop in pairwise(edges)]
     # No query of a causal piece looks past the piece's end.
