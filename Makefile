@@ -4,7 +4,7 @@ UV_VERSION := 0.14.0
 ARGS ?= tflite --int8
 
 UV := .venv-uv/bin/uv
-SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --python $(PYTHON) --extra hub
+SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --extra hub
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 
@@ -48,8 +48,8 @@ $(UV):
 # tflite-runtime 2.14 needs numpy 1, and has wheels only for Linux and Python up to 3.11.
 .venv-tflite-runtime/ready: tests/tflite-runtime.txt | $(UV)
 ifeq ($(shell uname),Linux)
-	$(UV) venv --quiet --clear --python 3.11 $(@D)
-	$(UV) pip install --quiet --python $(@D) --requirement $<
+	if $(UV) venv --quiet --clear --python 3.11 $(@D); then $(UV) pip install --quiet --python $(@D) --requirement $<; \
+	else echo "Python 3.11 is not available, so tflite-runtime is not tested."; fi
 endif
 	@mkdir -p $(@D) && touch $@
 

@@ -1,6 +1,6 @@
 """Train a small attention classifier, export it as int8, and run the bundle.
 
-Usage: python examples/keras_classifier.py BUNDLE
+Usage: python examples/keras_classifier.py BUNDLE [tflite|onnx]
 
 The task is made up: a review is word ids padded with zeros. Even ids praise and odd ones blame, the
 larger count wins, and id 1, "not", turns the verdict round.
@@ -37,14 +37,14 @@ def build() -> keras.Model:
     return keras.Model(ids, layers.Dense(2, "softmax", name="verdict")(x))
 
 
-def main(bundle: str) -> None:
+def main(bundle: str, format: str = "tflite") -> None:
     keras.utils.set_random_seed(0)
     (train, train_labels), (test, test_labels) = dataset(8000, seed=0), dataset(1000, seed=1)
     model = build()
     model.compile(keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy")
     model.fit(train, train_labels, batch_size=64, epochs=4, verbose=0)
 
-    result = attn_export.export(model, precision="int8", calibration=train[:256], out=bundle)
+    result = attn_export.export(model, format=format, precision="int8", calibration=train[:256], out=bundle)
     print(f"exported to {result.bundle} at {result.parity.worst_snr_db:.1f} dB")
 
     deployed = attn_runtime.load(bundle)  # from here on, only numpy and an interpreter are needed

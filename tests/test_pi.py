@@ -1,6 +1,8 @@
 """Every kind of file on emulated ARM, with the real wheels."""
 
 import json
+import re
+import sys
 
 import keras
 import numpy as np
@@ -10,7 +12,7 @@ import attn_export
 from attn_export.emulation.guest import check_emulated, guest_python
 from tests import stock_files, user_code
 from tests.checkpoints import checkpoint, sentences
-from tests.conftest import cli, run
+from tests.conftest import ROOT, cli, run
 from tests.reference import normal, random_weights
 
 pytestmark = pytest.mark.pi
@@ -89,6 +91,16 @@ def test_every_kind_of_file(export, tmp_path, format, kind):
     )
     if format == "tflite" and kind in ("text encoder", "masked integer-only", "convolutions"):
         assert_passes(check_emulated(bundle, "pi3", "bookworm-32", None, None), ["tflite-runtime"])
+
+
+def test_a_trained_classifier(tmp_path):
+    printed = run(sys.executable, ROOT / "examples/keras_classifier.py", tmp_path / "tflite").stdout
+    assert [float(share) > 85 for share in re.findall(r"([\d.]+)%", printed)] == [True, True]
+    assert_passes(check_emulated(tmp_path / "tflite", "pi4", "bookworm", None, None), RUNTIMES["tflite"])
+    assert (
+        run(sys.executable, ROOT / "examples/keras_classifier.py", tmp_path / "onnx", "onnx").returncode == 0
+    )
+    assert_passes(check_emulated(tmp_path / "onnx", "pi4", "bookworm", None, None), RUNTIMES["onnx"])
 
 
 def test_the_pi5_recipe_is_proved_under_emulation(export):

@@ -39,7 +39,7 @@ def test_the_page_is_whole_and_opens_with_the_verdict(bundle, tmp_path):
     (tmp_path / "pi.json").write_text(
         json.dumps(measured | {"board": "Raspberry Pi 4 (emulated)", "emulated": True}), "utf-8-sig"
     )
-    page = attn_export.write_report(bundle, benches=[tmp_path / "pi.json"]).read_text()
+    page = attn_export.write_report(bundle, benches=[tmp_path / "pi.json"]).read_text("utf-8")
     assert re.search(r"<body>\s*<header[^>]*>\s*<h1>PASS: int8", page)
     assert [source[:22] for source in re.findall(r'(?:src|href)="([^"]*)', page)] == [
         "data:image/png;base64,"

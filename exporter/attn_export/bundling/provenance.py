@@ -17,7 +17,7 @@ _FILE_KINDS = ("archive", "keras", "folder")
 
 def describe_source(source: Any, options: Options, description: str, destination: Path) -> dict[str, Any]:
     kind = kind_of(source)
-    # Relative, so that the bundle tells nothing of this computer's folders.
+    # Relative, so that it still holds when the project's folder moves.
     location = (
         os.path.relpath(source, destination) if kind in _FILE_KINDS else source if kind == "hub" else None
     )
