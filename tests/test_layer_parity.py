@@ -113,6 +113,7 @@ def test_calibration_beats_stock_and_little_data_does_no_harm(deploy, format):
     none = accuracy(0)
     assert accuracy(1) >= none
     assert accuracy(3) >= none
+    assert accuracy(5) >= none
     assert (
         accuracy(64)
         > max(none, snr(expected, attention(weights, 4, x, project=stock_dynamic_int8)["output"])) + 3

@@ -69,8 +69,8 @@ class Builder:
         return False
 
     def _add_integer(self, recipe: Recipe) -> bool:
-        if not self.split.calibrated:
-            raise AttnError("--integer-only needs samples beyond those that check parity. Give a few dozen.")
+        if not self.seen:
+            raise AttnError("--integer-only needs more calibration data than this. Give a few dozen samples.")
         (site,) = self.sites
         assert isinstance(site, AttentionSite)
         self.progress.say("Choosing ranges")

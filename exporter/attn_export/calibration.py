@@ -13,7 +13,7 @@ from keras.src.backend.common.masking import get_keras_mask
 from attn_export.lowering.sites import AttentionSite, DenseSite, Site
 from attn_export.lowering.swap import observed
 from attn_export.original import Original, Tensor
-from attn_export.quantize.statistics import Moments, RunningMoments
+from attn_export.quantize.statistics import MIN_TOKENS, Moments, RunningMoments
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.errors import AttnError
 
@@ -78,4 +78,5 @@ def calibrate(
         with observed(watchers):
             if watchers:
                 original.run(original.forward, batch)
-    return {name: collector.running.pop(name).moments() for name in list(collector.running)}
+    enough = [name for name, running in collector.running.items() if running.tokens >= MIN_TOKENS]
+    return {name: collector.running.pop(name).moments() for name in enough}

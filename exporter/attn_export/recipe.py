@@ -12,7 +12,7 @@ class Recipe:
     name: str
     precision: str
     min_snr: float
-    rotation: int = 16  # input channels mixed together before rounding
+    rotation: int = 16  # the fewest input channels mixed together before rounding
     limit_pairs: bool = False  # keep uint8 x int8 products from saturating on AVX2
     half_arithmetic: bool = False  # let XNNPACK do the float work in fp16 where the core can
     float_sites: tuple[str, ...] = ()
@@ -25,13 +25,11 @@ class Recipe:
 def recipes_for(options: Options) -> list[Recipe]:
     """The candidates, best first. docs/precision.md has the evidence for each choice."""
     precision, is_onnx = options.precision, options.format == "onnx"
-    # With no statistics to smooth by, rotation alone deals with loud channels, so it is wider.
-    is_wide = options.calibration is None or precision == "int4"
     plain = Recipe(
         precision,
         precision,
         options.min_snr or DEFAULT_MIN_SNR[precision],
-        rotation=32 if is_wide else 16,
+        rotation=32 if precision == "int4" else 16,
         limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)

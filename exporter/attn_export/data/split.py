@@ -45,10 +45,6 @@ class Split:
             self.held_out.append(next(made_up))
             self.origin = "user and synthetic"
         self.tuning = self.tuning or list(islice(made_up, wanted))
-        if self._data and not self.calibrated:
-            self.notes.append(
-                "All the data was needed to check parity, so none calibrated. Give more samples."
-            )
 
     def _not_held_out(self) -> Iterator[Arrays]:
         random, offered = np.random.default_rng(self._seed), 0

@@ -95,7 +95,8 @@ def quantize(site: str, product: Product, recipe: Recipe) -> Projection:
         # A Hadamard matrix gathers a smooth or constant token into one channel. Mixed signs prevent that.
         signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), len(kernel))
         gain = signs * _smoothing_gain(kernel, moments)
-        block = recipe.rotation * (2 if len(kernel) >= WIDE_INPUT else 1)
+        # With no statistics to smooth by, rotation alone deals with loud channels, so it is wider.
+        block = recipe.rotation * (1 if moments.is_measured else 2) * (2 if len(kernel) >= WIDE_INPUT else 1)
         padding = -len(kernel) % block
         kernel = rotate_rows(np.pad(kernel / gain[:, None], ((0, padding), (0, 0))), block)
         covariance = np.pad(covariance * np.outer(gain, gain), (0, padding))

@@ -13,6 +13,7 @@ MEAN_PRIOR_TOKENS = 4
 COVARIANCE_PRIOR_TOKENS_PER_CHANNEL = 0.25
 # Later inputs may move in directions that the data never did, so none is taken to be quieter than this.
 DRIFT_SHARE = 0.3
+MIN_TOKENS = 32  # statistics of fewer can be worse than none
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,11 @@ class Moments:
     mean: Array  # [channels]
     covariance: Array  # [channels, channels]
     sensitivity: Array | None = None  # [channels]: output error per unit of noise in each channel
+    is_measured: bool = True
 
     @classmethod
     def unknown(cls, channels: int) -> Moments:
-        return cls(np.zeros(channels, np.float32), np.eye(channels, dtype=np.float32))
+        return cls(np.zeros(channels, np.float32), np.eye(channels, dtype=np.float32), is_measured=False)
 
 
 class RunningMoments:
