@@ -58,11 +58,8 @@ class Workload:
             return self.original.read_text(sentences(longest=40), [])
         # Longer inputs are windows end to end, as the checkpoints have only 512 positions.
         length = self.original.signature.lengths[-1]
-        options: dict[str, Any]
-        text, options = (
-            open_data(sentences()),
-            self.options | {"seq_len": min(length, _WINDOW), "padding_mask": False},
-        )
+        text = open_data(sentences())
+        options: dict[str, Any] = self.options | {"seq_len": min(length, _WINDOW), "padding_mask": False}
         windows = samples_of(text, open_source(self.source, Options(**options), text), [])
         count = max(length // _WINDOW, 1)
         return ({"x": np.concatenate([one["x"] for one in islice(windows, count)], 1)} for _ in iter(int, 1))

@@ -68,9 +68,8 @@ def test_corruptions_never_crash_or_give_a_wrong_answer(bundle):
         try:
             np.testing.assert_array_equal(attn_runtime.load(bundle).run(x)["output"], expected)
             assert attn_runtime.check(bundle).passed
-            assert json.loads((bundle / name).read_bytes()) == json.loads(
-                originals[name]
-            )  # only spacing changed
+            # Only spacing changed.
+            assert json.loads((bundle / name).read_bytes()) == json.loads(originals[name])
         except AttnError:
             refused += 1
         (bundle / name).write_bytes(originals[name])

@@ -65,9 +65,8 @@ def test_long_inputs_without_attention_weights(deploy, format):
     model = deploy(weights, format=format, batch=1, seq_len=1100, attention_weights=False)
     actual = model.run(x)
     assert list(actual) == ["output"]
-    assert (
-        model.variant.memory_bytes < 4 * 4 * 1100**2 / 4
-    )  # the operators' order frees each piece of the scores
+    # The operators' order frees each piece of the scores.
+    assert model.variant.memory_bytes < 4 * 4 * 1100**2 / 4
     assert snr(attention(weights, 4, x)["output"], actual["output"]) > 100
 
 

@@ -38,9 +38,8 @@ def test_real_tokens_never_depend_on_padding(deploy, format, precision, maps):
     assert not quiet["output"][~mask].any()
     if maps:
         assert not quiet["attention_weights"][0, ..., 20:].any()
-        np.testing.assert_allclose(
-            quiet["attention_weights"][2], 1 / 32, atol=1e-6
-        )  # the row that is all padding
+        # The row that is all padding.
+        np.testing.assert_allclose(quiet["attention_weights"][2], 1 / 32, atol=1e-6)
 
 
 def test_the_runtime_pads_trims_and_batches(deploy, format):

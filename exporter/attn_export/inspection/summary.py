@@ -30,9 +30,8 @@ class Inspection:
     outputs: dict[str, str]
     operators: list[dict[str, Any]]
     sites: dict[str, str]
-    xnnpack: dict[
-        str, Any
-    ]  # operators, taken and left in the main graph, on this computer's LiteRT; or error
+    # The main graph's `operators`, `taken` and `left` on this computer's LiteRT; or an `error`.
+    xnnpack: dict[str, Any]
     memory_bytes: int
     traps: list[Trap]
     systems: dict[str, list[str]]  # Raspberry Pi OS -> its interpreters that can run the file

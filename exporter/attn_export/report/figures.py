@@ -39,6 +39,7 @@ def attention_maps(original: Array, converted: Array, heads: Mapping[str, int]) 
         for axis, (title, values, colours, low, high) in zip(axes, panels, strict=True):
             figure.colorbar(axis.imshow(values, colours, vmin=low, vmax=high, aspect="auto"))
             axis.set(title=f"head {head} ({role}): {title}" if title == "original" else title, xlabel="key")
+            axis.locator_params(integer=True)
         axes[0].set_ylabel("query")
     return _url(figure)
 
