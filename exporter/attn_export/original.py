@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from attn_runtime.arrays import Arrays
 from attn_runtime.errors import AttnError
-from attn_runtime.inputs import take_rows
+from attn_runtime.inputs import row_count, take_rows
 from attn_runtime.manifest import Signature, Task
 
 Tensor: TypeAlias = Any
@@ -38,7 +38,7 @@ class Original:
 
     def run(self, forward: Forward, inputs: Arrays) -> Arrays:
         """Run eagerly on at most `rows_at_once` samples."""
-        rows = len(next(iter(inputs.values())))
+        rows = row_count(inputs)
         if not self.any_batch:
             inputs = take_rows(inputs, np.arange(self.signature.batch) % rows)
         try:

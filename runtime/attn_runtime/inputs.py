@@ -129,3 +129,7 @@ def concatenate(parts: list[Arrays]) -> Arrays:
 
 def take_rows(arrays: Arrays, rows: Any) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
+
+
+def row_count(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values())))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from attn_runtime.arrays import Array, Arrays
+from attn_runtime.inputs import row_count
 from attn_runtime.manifest import Signature, Task, TensorSpec
 
 MAX_DB = 200.0  # stands for "identical", since JSON has no infinity
@@ -148,7 +149,7 @@ def compare_stream(
     tallies = {spec: _Tally() for spec in signature.outputs}
     outputs, scores, failures, samples = {}, {}, [], 0
     for case, actual in pairs:
-        samples += len(case.inputs[signature.inputs[0].name])
+        samples += row_count(case.inputs)
         for spec, tally in list(tallies.items()):
             try:
                 tally.add(*_aligned(signature, spec, case, actual))

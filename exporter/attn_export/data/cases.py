@@ -41,7 +41,7 @@ def stored_cases(cases: Sequence[Case], original: Original) -> list[Case]:
     stored = []
     for case in cases:
         row_bytes = sum(array[0].nbytes for array in case.inputs.values())
-        count = len(next(iter(case.inputs.values())))
+        count = inputs.row_count(case.inputs)
         rows = min(count, int(np.clip(STORED_INPUT_BYTES // row_bytes // len(cases), MIN_ROWS, STORED_ROWS)))
         samples = [inputs.take_rows(case.inputs, [row]) for row in range(rows)]
         answers = [

@@ -51,6 +51,6 @@ def batches_of(samples: Iterable[Arrays], original: Original) -> Iterator[Arrays
 
 def in_batches(original: Original, forward: Forward, arrays: Arrays) -> Arrays:
     """Run any number of rows, a few at a time."""
-    rows, step = len(next(iter(arrays.values()))), original.rows_at_once
+    rows, step = inputs.row_count(arrays), original.rows_at_once
     parts = (inputs.take_rows(arrays, slice(start, start + step)) for start in range(0, rows, step))
     return inputs.concatenate([original.run(forward, part) for part in parts])
