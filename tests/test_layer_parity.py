@@ -119,6 +119,11 @@ def test_calibration_beats_stock_and_little_data_does_no_harm(deploy, format):
     )
 
 
+def test_data_that_shaped_nothing_is_not_called_calibration(export):
+    assert export(random_weights(), calibration=structured(20)).calibration_samples == 0
+    assert export(random_weights(), precision="int8", calibration=structured(3)).calibration_samples == 0
+
+
 def test_a_loud_row_leaves_the_others_as_they_were(shared_bundle):
     model, x = attn_runtime.load(shared_bundle), normal(2, 10, 64)
     loud = x * [[[1]], [[100]]]

@@ -29,6 +29,8 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
     samples = progress.over(split.calibration(), "Calibrating") if data else split.calibration()
     calibrated_sites = sites if recipes[0].is_quantized else []
     seen = calibrate(original, calibrated_sites, batches_of(samples, original), options.seed)
+    if not seen:
+        split.calibrated = 0  # the samples were read, but shaped nothing
     if data and calibrated_sites and not seen:
         split.notes.append(
             "The data is too little to calibrate on, so it only checked parity. Give more samples."

@@ -110,6 +110,6 @@ def _advice(manifest: Manifest, held_out: Parity) -> list[str]:
             "the sites that cause most "
             f"error then stay in float. The noisiest here are {worst}."
         )
-    if variant.recipe["limit_pairs"]:
-        advice.append("Add --target for your board, which gives ONNX weights their full range.")
+    if precision == "int8" and variant.recipe["limit_pairs"]:
+        advice.append("For a Pi 5, add --target pi5, which gives ONNX weights their full range.")
     return [*advice, "Use --fp16." if precision == "int8" else "Use --int8."]
