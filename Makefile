@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: export test test-pi test-hub test-install test-browser examples lint bench setup clean
+.PHONY: export test test-pi test-hub test-install test-browser test-zoo examples lint bench setup clean
 
 export: setup
 	$(BIN)/attn-export $(ARGS)
@@ -21,7 +21,7 @@ test: setup .venv-tflite-runtime/ready
 test-pi: setup
 	$(PYTEST) -n 2 -m pi
 
-test-hub test-install test-browser: test-%: setup
+test-hub test-install test-browser test-zoo: test-%: setup
 	$(PYTEST) -m $*
 
 examples: setup
@@ -33,6 +33,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: setup .venv-tflite-runtime/ready
 	$(SYNC) --group bench

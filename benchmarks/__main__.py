@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 
-from attn_runtime import device
+from attn_runtime.device import system
 from benchmarks import costs, plot, suites, tables
 from benchmarks.tables import Row, markdown
 from benchmarks.workloads import BUILD, DEFAULT
@@ -38,7 +38,7 @@ def _tables(name: str) -> Iterator[str]:
     if name == "layers":
         six = [row for row in rows if row["workload"] != DEFAULT.name]
         means = tables.averaged(tables.with_share_of_peak(six, _rows("peak"), suites.PEAK_SIDE))
-        here = device.describe()
+        here = system.describe()
         plot.draw(
             means, f"{here.core}, {'with' if here.dot_product else 'no'} VNNI", BUILD / "error-latency.png"
         )
@@ -66,7 +66,7 @@ def main(names: list[str]) -> None:
     if not set(names) <= set(SUITES):
         raise SystemExit(f"the suites are: {' '.join(SUITES)}")
     BUILD.mkdir(parents=True, exist_ok=True)
-    print(device.describe())
+    print(system.describe())
     for name in names or SUITES:
         (BUILD / f"{name}.json").unlink(missing_ok=True)
         print(f"\n## {name}\n", *_tables(name), sep="\n\n", flush=True)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from attn_export.emulation.guest import guest_python, requirements_for
-from attn_export.emulation.systems import BOARDS, SYSTEMS
-from attn_runtime.runtimes import FOR_FORMAT
+from attn_export.boards.guest import guest_python, requirements_for
+from attn_export.boards.systems import BOARDS, SYSTEMS
+from attn_runtime.interpreters.runtimes import FOR_FORMAT
 from benchmarks.contest import Entry, Row, failure, run_worker
 from benchmarks.workloads import BUILD, Workload
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import attn_export
-from attn_export.console import silenced
-from attn_runtime import child
-from attn_runtime.runtimes import FOR_FORMAT, LITERT, ONNXRUNTIME, TFLITE_RUNTIME
+from attn_runtime.console import captured
+from attn_runtime.device import child
+from attn_runtime.interpreters.runtimes import FOR_FORMAT, LITERT, ONNXRUNTIME, TFLITE_RUNTIME
 from benchmarks import peers
 from benchmarks.tables import Row
 from benchmarks.workloads import Workload
@@ -56,12 +56,13 @@ def ours(
     ]
     for entry in entries:
         if not entry.path.exists():
-            attn_export.export(workload.source, format=entry.format, out=entry.path, **chosen)
+            with captured(1, 2):
+                attn_export.export(workload.source, format=entry.format, out=entry.path, **chosen)
     return entries
 
 
 def stock(workload: Workload, names: Iterable[str]) -> list[Entry]:
-    with silenced():
+    with captured(1, 2):
         paths = {name: peers.file_of(name, workload) for name in names}
     return [Entry(name, path.suffix[1:], path) for name, path in paths.items()]
 

@@ -16,9 +16,10 @@ import numpy as np
 
 import attn_export
 import attn_runtime
-from attn_runtime import device, vectors
 from attn_runtime.arrays import Array
-from attn_runtime.runtimes import FOR_FORMAT
+from attn_runtime.bundle import vectors
+from attn_runtime.device import system
+from attn_runtime.interpreters.runtimes import FOR_FORMAT
 from benchmarks.contest import Row, ours
 from benchmarks.corpus import photographs, sentences
 from benchmarks.workloads import BERT, BUILD, MINILM, SIX, SST2
@@ -101,7 +102,7 @@ def interfaces() -> list[Row]:
             attn_runtime.load(bundle)  # the interpreter's import is not part of these two
             rows.append(_call(f"`load()` {label}", attn_runtime.load, bundle))
             rows.append(_call(f"`check()` {label}", attn_runtime.check, bundle))
-        options = {"format": format, "precision": "int8", "out": FOLDER / "api"}
+        options: dict[str, object] = {"format": format, "precision": "int8", "out": FOLDER / "api"}
         rows.append(_call(f"`export()` default, {format}", attn_export.export, **options))
     return rows
 
@@ -126,7 +127,7 @@ def endurance() -> list[Row]:
                 Path("/proc/self/clear_refs").write_text("5")
                 for _ in range(count):
                     model.run(x)
-                peaks.append(device.peak_memory())
+                peaks.append(system.peak_memory())
         overhead, growth = 100 * (statistics.median(ratios) - 1), (peaks[1] - peaks[0]) / 1e6
         rows.append(
             {"format": entry.format, "run_adds_percent": overhead, "growth_mb_over_100000_runs": growth}

@@ -27,7 +27,7 @@ PUBLISHED = "Xenova/all-MiniLM-L6-v2"
 def _function(workload: Workload) -> Any:
     signature = workload.original.signature
     specs = [
-        tf.TensorSpec(one.sized(signature.batch, signature.lengths[-1]), one.dtype, one.name)
+        tf.TensorSpec(signature.shape(one, signature.batch, signature.graphs[-1]), one.dtype, one.name)
         for one in signature.inputs
     ]
 
@@ -41,7 +41,7 @@ def _function(workload: Workload) -> Any:
 
 def _feeds(workload: Workload) -> list[Arrays]:
     signature = workload.original.signature
-    padded = (inputs.pad(signature.inputs, one, signature.lengths[-1]) for one in workload.calibration[:64])
+    padded = (inputs.pad(signature, one, signature.graphs[-1]) for one in workload.calibration[:64])
     return [inputs.take_rows(one, [0] * signature.batch) for one in padded]
 
 

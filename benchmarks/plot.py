@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from attn_runtime.runtimes import LITERT, ONNXRUNTIME
+from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME
 from benchmarks.tables import TITLES, Row
 
 _FLOOR_PERCENT = 0.3  # float's error is far below the picture

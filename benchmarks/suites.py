@@ -6,7 +6,7 @@ import sys
 
 import keras
 
-from attn_runtime.runtimes import LITERT, ONNXRUNTIME
+from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME
 from benchmarks import arm, peers
 from benchmarks.contest import Row, contest, ours, stock
 from benchmarks.workloads import DEFAULT, ENCODER, LENGTHS, OTHERS, SIX, Workload

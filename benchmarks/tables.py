@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from attn_runtime.runtimes import LITERT, ONNXRUNTIME, TFLITE_RUNTIME
+from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME, TFLITE_RUNTIME
 
 Row = dict[str, Any]
 TITLES = {LITERT: "LiteRT", ONNXRUNTIME: "ORT", TFLITE_RUNTIME: "2.14"}

@@ -16,11 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from attn_runtime import device, runtimes, vectors
 from attn_runtime.arrays import Array, Arrays
-from attn_runtime.interpreters import open_interpreter
+from attn_runtime.bundle import vectors
+from attn_runtime.device import system
+from attn_runtime.interpreters import runtimes
+from attn_runtime.interpreters.calling import open_interpreter
 from attn_runtime.model import load
-from attn_runtime.parity import decibels, energy
+from attn_runtime.verify.measures import decibels, energy
 
 RACE_SECONDS, MIN_ROUNDS, TURN_SECONDS, TEXT_LENGTH = 0.3, 5, 0.01, 128
 Runner = Callable[[Arrays], Array]
@@ -53,12 +55,12 @@ def _runner(path: Path, runtime: str, threads: int, output: str) -> Runner:
 
 def _judge(start: Callable[[], Runner], feeds: list[Arrays], expected: list[Array]) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
-    before, began = device.peak_memory(), time.perf_counter()
+    before, began = system.peak_memory(), time.perf_counter()
     run = start()
     load_ms = 1e3 * (time.perf_counter() - began)
     for feed in feeds[:2]:
         run(feed)
-    added_mb = (device.peak_memory() - before) / 1e6
+    added_mb = (system.peak_memory() - before) / 1e6
     got, wanted = np.concatenate(list(map(run, feeds))), np.concatenate(expected)
     cosines = (got * wanted).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(wanted, axis=-1)
     return {

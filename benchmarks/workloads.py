@@ -14,12 +14,13 @@ import numpy as np
 from attn_export.data.reading import open_data
 from attn_export.data.samples import samples_of
 from attn_export.data.synthetic import synthetic_samples
-from attn_export.lowering.survey import survey
+from attn_export.model.original import Original
 from attn_export.options import Options
-from attn_export.original import Original
+from attn_export.sites.survey import take_survey
 from attn_export.sources.opening import open_source
-from attn_runtime import inputs, vectors
+from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle import vectors
 from benchmarks.corpus import sentences
 
 BUILD = Path("build/bench")
@@ -44,7 +45,7 @@ class Workload:
 
     @cached_property
     def original(self) -> Original:
-        return survey(open_source(self.source, Options(**self.options), None))[0]
+        return take_survey(open_source(self.source, Options(**self.options), None)).original
 
     @property
     def is_layer(self) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from attn_export.formats.tflite_graph import serialize
+from attn_export.formats.tflite.graph import serialize
 from tests.reference import normal
 
 KERNEL = normal(64, 64)

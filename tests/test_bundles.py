@@ -16,7 +16,7 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_runtime import AttnError
-from attn_runtime.manifest import Manifest
+from attn_runtime.bundle.manifest import Manifest
 from tests.conftest import assert_refused, cli, contents, run, runtime_cli
 from tests.reference import normal
 
@@ -85,8 +85,8 @@ def test_damage_exits_2(bundle, format):
 def test_newer_formats_and_outside_paths_are_refused(bundle):
     file = bundle / "manifest.json"
     manifest = Manifest.from_json(file.read_bytes())
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
-    with pytest.raises(AttnError, match="format version 2"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
+    with pytest.raises(AttnError, match="format version 3"):
         attn_runtime.load(bundle)
     manifest.files["../weights.npz"] = "0"
     file.write_text(manifest.to_json())
@@ -104,7 +104,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 def test_files_added_to_a_bundle_survive_an_export_over_it(bundle, format):
     (bundle / "notes").mkdir()
     (bundle / "notes/manifest.json").write_text("mine")
-    (bundle / "report.html").write_text("about the old model")
+    (bundle / "report.html").write_text('<p class="note">Exported by attn-export 0.1.0.</p>')
     other = "onnx" if format == "tflite" else "tflite"
     attn_export.export(format=other, out=bundle, **SMALL)
     assert (bundle / "notes/manifest.json").read_text() == "mine"
@@ -140,17 +140,12 @@ def test_a_kill_at_each_stage_leaves_a_whole_bundle(tmp_path):
     bundle = shutil.copytree(VERSION_1 / "v1-onnx", tmp_path / "out/bundle")
     (bundle / "mine.txt").write_text("mine")
     before = contents(bundle)
-    stages = [
-        "pipeline.calibrate",
-        "building.convert",
-        "bundling.draft:Draft.add",
-        "bundling.draft:Draft.finish",
-    ]
-    for stage in [*stages, "bundling.publishing._carry_over"]:
+    stages = ["pipeline.calibrate", "pipeline.convert", "pipeline.verify", "bundle.publishing._flush"]
+    for stage in [*stages, "bundle.publishing._carry_over"]:
         assert run(sys.executable, "-c", KILL, bundle, stage).returncode == -signal.SIGKILL
         assert contents(bundle) == before
     assert (
-        run(sys.executable, "-c", KILL, bundle, "bundling.publishing._exchange").returncode == -signal.SIGKILL
+        run(sys.executable, "-c", KILL, bundle, "bundle.publishing._exchange").returncode == -signal.SIGKILL
     )
     assert attn_runtime.check(bundle).runtime == "ai-edge-litert"
     assert (bundle / "mine.txt").read_text() == "mine"

@@ -22,7 +22,7 @@ def agreement(arrays, run, signature):
         spec.name: arrays[spec.name].astype(spec.dtype) for spec in signature.inputs if spec.name in arrays
     }
     actual, real = run(feed), arrays.get("attention_mask", np.ones(2)) != 0
-    rows = {spec.name: real if spec.seq_axes else ... for spec in signature.outputs}
+    rows = {spec.name: real if spec.length_axes else ... for spec in signature.outputs}
     return min(snr(arrays[name][chosen], actual[name][chosen]) for name, chosen in rows.items())
 
 
@@ -78,8 +78,10 @@ def test_text_files_as_people_save_them(encoder, tmp_path):
 
     clean = embed("the café\na dog ran\n".encode())
     assert len(clean.stdout.splitlines()) == 2
-    messy = unicodedata.normalize("NFD", "the café \r\n\r\n  \r\na dog ran")
+    messy = unicodedata.normalize("NFD", "the café \r\na dog ran\r\n\r\n  ")
     assert embed(messy.encode("utf-8-sig")).stdout == clean.stdout
+    rows = embed("the café\n\na dog ran\n".encode()).stdout.splitlines()
+    assert [rows[0], rows[2]] == clean.stdout.splitlines()
     assert_refused(embed("the café".encode("cp1252")), "not UTF-8")
     assert_refused(embed("the cafe".encode("utf-16-le")), "UTF-16")
 

@@ -32,7 +32,7 @@ def test_the_main_job_is_quiet_and_says_what_to_do_next(tmp_path, format):
         "untrained",
         "PASS",
         "(synthetic)",
-        "int8: attention/qkv, attention/out",
+        "99% of the multiply-adds",
         f"python3 self-attention-{format}-int8/check.pyz",
     ):
         assert phrase in process.stdout

@@ -5,7 +5,7 @@ import tensorflow as tf
 from attn_export.data import reading
 from attn_export.data.reading import open_data
 from attn_export.data.samples import samples_of
-from attn_export.data.split import MAX_HELD_OUT, Split
+from attn_export.data.split import MAX_HELD_OUT, split
 from attn_export.options import Options
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
@@ -89,7 +89,7 @@ def test_large_files_are_read_in_pieces(tmp_path):
 )
 def test_bad_data(given, message, original):
     with pytest.raises(AttnError, match=message):
-        list(Split(open_data(given), original, 0).calibration())
+        split(open_data(given), original, 0, list)
 
 
 def test_bad_files(tmp_path):
@@ -108,10 +108,10 @@ def test_bad_files(tmp_path):
 
 def test_held_out_samples_shape_nothing_even_when_repeated(original):
     data = normal(600, 6, 8)
-    split = Split(open_data([data, data]), original, 0)
-    used = {sample["x"].tobytes() for sample in split.calibration()}
-    held_out = {sample["x"].tobytes() for sample in split.held_out}
+    others, divided = split(open_data([data, data]), original, 0, list)
+    used = {sample["x"].tobytes() for sample in others}
+    held_out = {sample["x"].tobytes() for sample in divided.held_out}
     assert (len(held_out), len(used | held_out)) == (MAX_HELD_OUT, 600)
     assert not used & held_out
-    assert {sample["x"].tobytes() for sample in split.tuning} <= used
+    assert {sample["x"].tobytes() for sample in divided.tuning} <= used
     assert any(sample.tobytes() in held_out for sample in data[500:])

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from attn_runtime import child, doctor, runtimes
-from attn_runtime.device import Device
+from attn_runtime.commands import doctor
+from attn_runtime.device import child
+from attn_runtime.device.system import Device
+from attn_runtime.interpreters import runtimes
 from tests.conftest import OLD_PYTHON, run, runtime_cli
 
 PI4 = Device("Raspberry Pi 4", "Cortex-A72", False, "aarch64", 64, "2.36", "3.11.2")

@@ -5,7 +5,7 @@ import pytest
 
 import attn_export
 import attn_runtime
-from attn_export.emulation.guest import check_emulated, guest_python
+from attn_export.boards.guest import check_emulated, guest_python
 from attn_export.options import Options
 from attn_export.sources.opening import open_source
 from benchmarks.corpus import sentences

@@ -1,6 +1,7 @@
 """One Keras layer, live or in a file. The user's own object is the judge."""
 
 import json
+import re
 import zipfile
 
 import keras
@@ -77,9 +78,12 @@ def test_saved_self_attention(export, tmp_path, file, kind):
     layer = kind(4, 64)
     model = wrapped(layer)
     model.save_weights(tmp_path / file) if "weights" in file else model.save(tmp_path / file)
-    result = export(tmp_path / file, heads=4 if "weights" in file else None)
+    vouched = {"heads": 4} if "weights" in file else {"standard_attention": kind is user_code.SelfAttention}
+    result = export(tmp_path / file, **vouched)
     assert snr(layer(X)[0], attn_runtime.load(result.bundle).run({"x": X})["output"]) > 100
-    assert kind is attn_export.SelfAttention or "holds no code" in result.notes[0]
+    assert kind is attn_export.SelfAttention or re.search(
+        "holds no code|as --standard-attention asks", result.notes[0]
+    )
 
 
 def test_unregistered_self_attention_inside_a_model(deploy, tmp_path, format):
@@ -88,7 +92,8 @@ def test_unregistered_self_attention_inside_a_model(deploy, tmp_path, format):
     model = keras.Model(ids, keras.layers.Dense(5, name="tags")(user_code.SelfAttention(4, 64)(x)[0]))
     model.save(tmp_path / "m.keras")
     feed = np.array([[4, 9, 7, 1, 0, 0, 0, 0, 0, 0]])
-    assert snr(model(feed), deploy(tmp_path / "m.keras", format=format).run(feed)["tags"]) > 100
+    deployed = deploy(tmp_path / "m.keras", format=format, standard_attention=True)
+    assert snr(model(feed), deployed.run(feed)["tags"]) > 100
 
 
 def test_stock_attention_from_a_weights_file(tmp_path):
@@ -106,8 +111,8 @@ def test_other_classes_in_files_are_refused(tmp_path, file):
     for layer in (user_code.OtherScale(4, 64), SelfAttention(4, 64)):
         model = wrapped(layer)
         model.save_weights(tmp_path / file) if "weights" in file else model.save(tmp_path / file)
-        with pytest.raises(AttnError, match=r"model\.py:build"):
-            opened(tmp_path / file, heads=4)
+        with pytest.raises(AttnError, match=r"model\.py:build|--custom-objects"):
+            opened(tmp_path / file, heads=4, standard_attention="weights" not in file)
 
 
 def test_an_extra_config_key_is_refused(tmp_path):
@@ -118,7 +123,7 @@ def test_an_extra_config_key_is_refused(tmp_path):
         for name in old.namelist():
             new.writestr(name, json.dumps(config) if name == "config.json" else old.read(name))
     with pytest.raises(AttnError, match="its config has scale"):
-        opened(tmp_path / "n.keras")
+        opened(tmp_path / "n.keras", standard_attention=True)
 
 
 @pytest.mark.parametrize("file", ["m.keras", "m.h5"])

@@ -72,9 +72,15 @@ def test_shared_layers_cross_attention_and_a_pair_mask(matches):
     a, b = shared(given["a"], given["a"], use_causal_mask=True), shared(given["b"], given["b"])
     crossed = layers.MultiHeadAttention(2, 16)(a, b, attention_mask=given["pair_mask"])
     model = keras.Model(given, {"crossed": norm(crossed), "memory": norm(b)})
-    deployed = matches(
-        model, {"a": normal(2, 6, 64), "b": normal(2, 9, 64), "pair_mask": normal(2, 6, 9) > -0.5}
+    feed, data = (
+        {
+            "a": normal(rows, 6, 64, seed=rows),
+            "b": normal(rows, 9, 64, seed=rows),
+            "pair_mask": normal(rows, 6, 9) > -0.5,
+        }
+        for rows in (2, 20)
     )
+    deployed = matches(model, feed, calibration=data)
     assert [spec.name for spec in deployed.signature.outputs] == ["crossed", "memory"]
     assert sum(site.endswith("/kv") for site in deployed.variant.sites) == 1
 
@@ -85,7 +91,11 @@ def test_nested_sequential_models_and_constant_tokens(matches):
     )
     x = normal(2, 8, 64)
     x[0, 2], x[1, 3] = 0, 4
-    matches(keras.Sequential([keras.Input((None, 64)), inner, layers.Dense(130)]), x, seq_len=8)
+    matches(
+        keras.Sequential([keras.Input((None, 64)), inner, layers.Dense(130)]),
+        x,
+        calibration=normal(20, 8, 64, seed=2),
+    )
 
 
 def test_convolutions_and_einsum(matches):
@@ -103,7 +113,7 @@ def test_a_subclassed_model(matches):
 
     model, x = Model(), normal(3, 10, 64)
     model(x)
-    matches(model, x)
+    matches(model, x, calibration=normal(20, 10, 64, seed=2))
 
 
 def test_an_explicit_mask_input_and_a_fixed_batch(deploy, format):

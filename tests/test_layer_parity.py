@@ -7,7 +7,7 @@ import pytest
 
 import attn_runtime
 from attn_export import SelfAttention
-from attn_export.inspection.reading import read_model
+from attn_export.formats.reading import read_model
 from tests.conftest import ROOT
 from tests.reference import attention, normal, random_weights, snr, stock_dynamic_int8, structured
 
@@ -179,24 +179,3 @@ def test_the_bare_onnx_file_cannot_saturate(export, target):
     assert target or max(np.abs(kernel[::2].astype(int) + kernel[1::2]).max() for kernel in kernels) <= 128
     (output,) = onnxruntime.InferenceSession(file).run(["output"], {"x": x})
     assert snr(attention(weights, 4, x)["output"], output) > 30
-
-
-def test_the_file_holds_the_planned_integers():
-    from ai_edge_litert.interpreter import Interpreter
-
-    from attn_export.formats.converting import convert
-    from attn_export.lowering.sites import make_plan
-    from attn_export.lowering.survey import survey
-    from attn_export.options import Options
-    from attn_export.recipe import Recipe
-    from attn_export.sources.opening import open_source
-
-    original, sites = survey(open_source(None, Options(d_model=64), None))
-    recipe = Recipe("int8", "int8", 25)
-    plan = make_plan(sites, {}, recipe)
-    interpreter = Interpreter(model_content=convert("tflite", original, sites, plan, recipe))
-    indices = {one["name"]: one["index"] for one in interpreter.get_tensor_details()}
-    for site in ("attention/qkv", "attention/out"):
-        np.testing.assert_array_equal(
-            interpreter.get_tensor(indices[f"{site}:weights"])[:, 0, 0].T, plan[site].weights.values
-        )

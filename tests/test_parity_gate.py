@@ -8,10 +8,12 @@ import pytest
 
 import attn_export
 import attn_runtime
-from attn_export import ParityError, building
-from attn_runtime import AttnError, runtimes
-from attn_runtime.manifest import BATCH, SEQ, Signature, Task, TensorSpec
-from attn_runtime.parity import Case, compare
+from attn_export import ParityError, pipeline
+from attn_runtime import AttnError
+from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
+from attn_runtime.bundle.task import Task
+from attn_runtime.interpreters import runtimes
+from attn_runtime.verify.parity import Case, compare
 from tests.conftest import cli, contents
 from tests.reference import attention, normal, random_weights, snr
 
@@ -20,17 +22,17 @@ SIGNATURE = Signature(
     (TensorSpec("x", "float32", (BATCH, SEQ, 64)),),
     (
         TensorSpec("output", "float32", (BATCH, SEQ, 64)),
-        TensorSpec("attention_weights", "float32", (BATCH, 4, SEQ, SEQ)),
+        TensorSpec("attention_weights", "float32", (BATCH, 4, SEQ, SEQ), role=Role.ATTENTION),
     ),
     2,
-    (10,),
+    (Axis(SEQ, (10,)),),
 )
 RIGHT = attention(WEIGHTS, 4, X)
 UNSCALED = WEIGHTS | {name: 4 * WEIGHTS[name] for name in ("wq/kernel", "wq/bias")}
 
 
 def judge(actual, expected=RIGHT):
-    return compare(SIGNATURE, Task(), [Case({"x": X}, expected)], [actual], 25)
+    return compare(SIGNATURE, Task(), [(Case({"x": X}, expected), actual)], 25)
 
 
 @pytest.mark.parametrize(
@@ -56,22 +58,20 @@ def test_the_mean_output_fails_even_at_a_high_snr():
 
 
 def test_checking_nothing_is_no_pass(bundle, monkeypatch):
-    assert not compare(SIGNATURE, Task(), [], [], 25).passed
+    assert not compare(SIGNATURE, Task(), [], 25).passed
     monkeypatch.setattr(runtimes, "is_installed", lambda runtime: False)
     with pytest.raises(AttnError, match=r"not installed\. Run `pip install"):
         attn_runtime.check(bundle)
 
 
 def test_a_faulty_conversion_is_not_published(bundle, format, monkeypatch):
-    before, make_plan = contents(bundle.parent), building.make_plan
+    before, convert = contents(bundle.parent), pipeline.convert
 
-    def faulty(*arguments):
-        plan = make_plan(*arguments)
-        return plan | {
-            "attention/out": dataclasses.replace(plan["attention/out"], bias=np.ones(64, np.float32))
-        }
+    def faulty(format, survey, plan, half):
+        wrong = dataclasses.replace(plan.projections["attention/out"], bias=np.ones(64, np.float32))
+        return convert(format, survey, plan.updated({"attention/out": wrong}), half)
 
-    monkeypatch.setattr(building, "make_plan", faulty)
+    monkeypatch.setattr(pipeline, "convert", faulty)
     with pytest.raises(ParityError, match="nothing was written"):
         attn_export.export(d_model=64, format=format, out=bundle)
     assert contents(bundle.parent) == before

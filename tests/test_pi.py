@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import attn_export
-from attn_export.emulation.guest import check_emulated, guest_python
+from attn_export.boards.guest import check_emulated, guest_python
 from tests import stock_files, user_code
 from tests.checkpoints import checkpoint, sentences
 from tests.conftest import ROOT, cli, run
@@ -147,7 +147,7 @@ def test_the_pi5_recipe_gives_way_when_fp16_overflows(export):
     ],
 )
 def test_doctor(board, system, packages, status, phrases, tmp_path):
-    from attn_export.bundling.checker import checker_bytes
+    from attn_export.boards.checker import checker_bytes
 
     (tmp_path / "check.pyz").write_bytes(checker_bytes())
     with guest_python(board, system, packages) as python:

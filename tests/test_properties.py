@@ -9,14 +9,12 @@ from hypothesis import strategies as st
 
 import attn_export
 import attn_runtime
-from attn_export.quantize.attention import rewrite
 from attn_export.quantize.matrices import rotation
-from attn_export.quantize.projection import round_kernel
-from attn_export.quantize.statistics import Moments, RunningMoments
-from attn_export.recipe import Recipe
-from attn_export.weights import Attention, Linear
+from attn_export.quantize.plan import Stored
+from attn_export.quantize.rounding import round_kernel
+from attn_export.quantize.statistics import RunningMoments
 from tests.conftest import FORMATS, check_on_oldest_runtime
-from tests.reference import PARTS, attention, normal, random_weights, snr
+from tests.reference import attention, normal, random_weights, snr
 
 sizes = st.integers
 
@@ -64,28 +62,10 @@ def test_rotations_are_orthogonal(size):
     np.testing.assert_allclose(rotation(size) @ rotation(size).T, np.eye(size), atol=1e-12)
 
 
-@given(sizes(1, 5), sizes(1, 9), sizes(2, 30), sizes(0, 99))
-def test_rewriting_leaves_the_float_function_unchanged(heads, depth, features, seed):
-    weights, x = random_weights(heads * depth, features, seed), normal(2, 5, features) + 1
-    layer = Attention(heads, *(Linear(weights[f"{part}/kernel"], weights[f"{part}/bias"]) for part in PARTS))
-    mean, mixing = normal(features, seed=seed), normal(features, features, seed=seed + 1)
-    products = rewrite(
-        layer, ("q", "k", "v"), dict.fromkeys("qkv", Moments(mean, mixing @ mixing.T)), balance=True
-    ).products
-    rewritten = {}
-    for part, product in zip(PARTS, products.values(), strict=True):
-        scale = depth**0.5 if part == "wq" else 1  # the reference divides by this again
-        rewritten |= {
-            f"{part}/kernel": product.linear.kernel * scale,
-            f"{part}/bias": product.linear.bias * scale,
-        }
-    assert snr(attention(weights, heads, x)["output"], attention(rewritten, heads, x - mean)["output"]) > 90
-
-
 @given(sizes(1, 150), sizes(1, 20), sizes(0, 99))
 def test_limited_pairs_stay_within_their_limit(inputs, outputs, seed):
     kernel, mixing = normal(inputs, outputs, seed=seed), normal(inputs, inputs, seed=seed + 1)
-    stored = round_kernel("site", kernel, mixing @ mixing.T, Recipe("int8", "int8", 25, limit_pairs=True))
+    stored = round_kernel(Stored("site", kernel), mixing @ mixing.T, 8, limit_pairs=True)
     pairs = stored.values[: inputs // 2 * 2].astype(int).reshape(-1, 2, outputs).sum(1)
     assert np.abs(pairs).max(initial=0) <= 128
     assert snr(mixing.T @ kernel, mixing.T @ stored.dequantized()) > 32

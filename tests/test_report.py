@@ -10,7 +10,7 @@ import pytest
 
 import attn_export
 import attn_runtime
-from attn_export.report import speed
+from attn_export.commands.report import speed
 from attn_runtime import AttnError
 from tests import user_code
 from tests.conftest import run
@@ -29,7 +29,7 @@ def hostile_report(export):
     bundle = export(model, precision="int8").bundle
     manifest = attn_runtime.load(bundle).bundle.manifest
     manifest.variants[0].site_snr[HOSTILE] = 1.0
-    manifest.source["description"] = HOSTILE
+    manifest = dataclasses.replace(manifest, source=dataclasses.replace(manifest.source, description=HOSTILE))
     (bundle / "manifest.json").write_text(manifest.to_json())
     return attn_export.write_report(bundle)
 

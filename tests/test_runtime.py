@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import attn_runtime
-from attn_runtime import AttnError, device, tuning
+from attn_runtime import AttnError
+from attn_runtime.commands import tuning
+from attn_runtime.device import system
 from tests.conftest import assert_refused, contents, run, runtime_cli
 from tests.reference import attention, normal, random_weights, snr
 
@@ -94,11 +96,11 @@ def test_bench_reports_its_conditions(bundle):
     result = json.loads(runtime_cli("bench", bundle, "--json", "--seconds", 0.05, "--threads", 1).stdout)
     (latency,) = result["latencies"]
     assert 0 < latency["p50_ms"] <= latency["p90_ms"] <= latency["p99_ms"]
-    assert (result["threads"], result["core"], result["emulated"]) == (1, device.describe().core, False)
+    assert (result["threads"], result["core"], result["emulated"]) == (1, system.describe().core, False)
 
 
 def test_a_model_too_large_for_the_device_is_refused(bundle, monkeypatch):
-    monkeypatch.setattr(device, "available_memory", lambda: 1000)
+    monkeypatch.setattr(system, "available_memory", lambda: 1000)
     with pytest.raises(AttnError, match="MiB are free"):
         attn_runtime.load(bundle)
 
@@ -106,12 +108,12 @@ def test_a_model_too_large_for_the_device_is_refused(bundle, monkeypatch):
 def test_an_interpreter_that_would_be_wrong_is_refused(export):
     result = export(d_model=64, precision="int4")
     assert "runs only on ai-edge-litert" in result.notes[0]
-    with pytest.raises(AttnError, match="does not run rightly on tflite-runtime"):
+    with pytest.raises(AttnError, match="would not load, on tflite-runtime"):
         attn_runtime.load(result.bundle, runtime="tflite-runtime")
 
 
 def test_integer_only_files_have_no_float_tensor(export, format):
-    from attn_export.inspection.reading import read_model
+    from attn_export.formats.reading import read_model
 
     result = export(
         random_weights(gain=1),
@@ -146,5 +148,5 @@ def test_tune_picks_the_fastest_that_passes_on_this_device_only(export, format, 
     tuned = attn_runtime.load(bundle)
     assert (tuned.variant.name, tuned.threads) == ("float32", 1)
     assert contents(bundle) == before
-    monkeypatch.setattr(device, "describe", lambda: "another board")
+    monkeypatch.setattr(system, "describe", lambda: "another board")
     assert attn_runtime.load(bundle).variant.name == "int8"

@@ -10,11 +10,11 @@ from attn_runtime.errors import AttnError
 
 if TYPE_CHECKING:
     from attn_export.api import export
-    from attn_export.inspection.summary import inspect
-    from attn_export.layer import SelfAttention
-    from attn_export.recheck import check_data
-    from attn_export.report.page import write_report
-    from attn_export.result import ExportResult, ParityError
+    from attn_export.bundle.result import ExportResult, ParityError
+    from attn_export.commands.inspection import inspect
+    from attn_export.commands.recheck import check_data
+    from attn_export.commands.report.page import write_report
+    from attn_export.model.self_attention import SelfAttention
 
 __all__ = [
     "AttnError",
@@ -29,13 +29,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ExportResult": "result",
-    "ParityError": "result",
-    "SelfAttention": "layer",
-    "check_data": "recheck",
+    "ExportResult": "bundle.result",
+    "ParityError": "bundle.result",
+    "SelfAttention": "model.self_attention",
+    "check_data": "commands.recheck",
     "export": "api",
-    "inspect": "inspection.summary",
-    "write_report": "report.page",
+    "inspect": "commands.inspection",
+    "write_report": "commands.report.page",
 }
 
 

@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
-from attn_export.console import silenced
+from attn_export.bundle.result import ExportResult
 from attn_export.data.reading import open_data
 from attn_export.options import (
     STANDARD_BATCH,
     STANDARD_HEADS,
     STANDARD_WIDTH,
+    CustomObjects,
     Options,
     require_divisible,
     require_scores_fit,
 )
-from attn_export.result import ExportResult
+from attn_export.progress import Progress
 from attn_export.sources.naming import kind_of
 
 
-def export(source: Any = None, *, progress: bool = False, **options: Any) -> ExportResult:
+def export(
+    source: Any = None,
+    *,
+    format: str = "tflite",
+    precision: str = "float32",
+    out: str | os.PathLike[str] | None = None,
+    calibration: Any = None,
+    heads: int | None = None,
+    d_model: int | None = None,
+    batch: int | None = None,
+    seq_len: int | Sequence[int] | None = None,
+    seed: int = 0,
+    layer: str | int | None = None,
+    padding_mask: bool = False,
+    causal: bool = False,
+    attention_weights: bool = True,
+    min_snr: float | None = None,
+    target: str | None = None,
+    variants: bool = False,
+    keep_samples: bool = False,
+    custom_objects: CustomObjects = None,
+    standard_attention: bool = False,
+    progress: bool = False,
+) -> ExportResult:
     """Export a Keras layer or model, a file or a Hugging Face id as a verified bundle.
 
-    The keywords are the fields of `Options`. Raises `ParityError` if the converted model does not
+    The keywords are the command's flags. Raises `ParityError` if the converted model does not
     match the original and `AttnError` for bad input; either way an earlier bundle stays as it was.
     """
-    chosen = Options(**options)
+    chosen = Options(
+        **{name: value for name, value in locals().items() if name not in ("source", "progress")}
+    )
     is_standard = kind_of(source) == "standard"
     if is_standard:
         require_divisible(chosen.d_model or STANDARD_WIDTH, chosen.heads or STANDARD_HEADS)
@@ -32,8 +60,8 @@ def export(source: Any = None, *, progress: bool = False, **options: Any) -> Exp
         heads, batch = (STANDARD_HEADS, STANDARD_BATCH) if is_standard else (1, 1)
         require_scores_fit(chosen.batch or batch, chosen.heads or heads, chosen.lengths[-1])
     data = None if chosen.calibration is None else open_data(chosen.calibration)
-    with silenced(progress) as reporter:
-        reporter.say("Reading the source")
-        from attn_export import pipeline  # imports TensorFlow, which takes seconds
+    reporter = Progress(progress)
+    reporter.say("Reading the source")
+    from attn_export import pipeline  # imports TensorFlow, which takes seconds
 
-        return pipeline.run(source, chosen, data, reporter)
+    return pipeline.run(source, chosen, data, reporter)

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from attn_export.emulation.systems import BOARDS, SYSTEMS
-from attn_runtime import __version__, display, runtimes
-from attn_runtime.errors import FAILED, PASSED, AttnError, errors_as_exit_status
-from attn_runtime.muting import muted
+from attn_export.boards.systems import BOARDS, SYSTEMS
+from attn_runtime import __version__
+from attn_runtime.commands import display
+from attn_runtime.console import captured, command_line
+from attn_runtime.errors import FAILED, PASSED, AttnError
+from attn_runtime.interpreters import runtimes
 
 app = typer.Typer(
     help="Export Keras attention to TFLite and ONNX, and prove that the file still matches.",
@@ -32,6 +34,10 @@ RuntimeName = Annotated[Runtime | None, Option(help="The interpreter to use.")]
 Threads = Annotated[int | None, Option(help="Default: the cores, up to 4.")]
 VariantName = Annotated[str | None, Option(help="The model file to use, if the bundle has several.")]
 OriginalSource = Annotated[str | None, Option(help="The original, if it has moved or is Python code.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show the libraries' logs.")]
+CustomObjects = Annotated[
+    Path | None, Option(metavar="FILE.py", help="Your own classes for a saved Keras model. Runs the file.")
+]
 _SOURCE_HELP = (
     "A .keras, .h5, .weights.h5, .npz or .safetensors file, file.py:function, or a Hugging Face id or "
     "folder. Default: an untrained example layer."
@@ -99,36 +105,48 @@ def _export(
     variants: Annotated[
         bool, Option("--variants", help="Add other files for `attn-runtime tune` to try.")
     ] = False,
+    keep_samples: Annotated[
+        bool, Option("--keep-samples", help="Store a few of your samples in the bundle, not made-up ones.")
+    ] = False,
+    custom_objects: CustomObjects = None,
+    standard_attention: Annotated[
+        bool, Option("--standard-attention", help="The file's SelfAttention class is the documented layer.")
+    ] = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     flags = {"int8": int8, "fp16": fp16, "int4": int4, "integer-only": integer_only}
     precisions = [name for name, given in flags.items() if given] or ["float32"]
     if len(precisions) > 1:
         raise AttnError(f"got --{' and --'.join(precisions)}; expected one precision. Export once for each.")
     from attn_export.api import export
-    from attn_export.result import ParityError, result_text
+    from attn_export.bundle.result import ParityError, result_text
 
     try:
-        result = export(
-            source,
-            progress=True,
-            format=context.info_name,
-            precision=precisions[0],
-            out=out,
-            calibration=calibration,
-            heads=heads,
-            d_model=d_model,
-            batch=batch,
-            seq_len=_lengths(seq_len),
-            seed=seed,
-            layer=layer,
-            padding_mask=padding_mask,
-            causal=causal,
-            attention_weights=attention_weights,
-            min_snr=min_snr,
-            target=_value(target),
-            variants=variants,
-        )
+        with captured(1, 2, verbose=verbose):
+            result = export(
+                source,
+                progress=True,
+                format=str(context.info_name),
+                precision=precisions[0],
+                out=out,
+                calibration=calibration,
+                heads=heads,
+                d_model=d_model,
+                batch=batch,
+                seq_len=_lengths(seq_len),
+                seed=seed,
+                layer=layer,
+                padding_mask=padding_mask,
+                causal=causal,
+                attention_weights=attention_weights,
+                min_snr=min_snr,
+                target=_value(target),
+                variants=variants,
+                keep_samples=keep_samples,
+                custom_objects=custom_objects,
+                standard_attention=standard_attention,
+            )
     except ParityError as error:
         display.show(error.result, result_text, as_json)
         raise
@@ -142,22 +160,30 @@ def check(
     system: Annotated[System | None, Option("--os", help="The emulated system. Default: bookworm.")] = None,
     data: Annotated[Path | None, Option(help="Compare with the original on these new samples.")] = None,
     source: OriginalSource = None,
+    custom_objects: CustomObjects = None,
     runtime: RuntimeName = None,
     threads: Threads = None,
     variant: VariantName = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Check a bundle against its original, here or on an emulated Pi."""
-    if (emulate and (data or threads)) or (system and not emulate) or (source and not data):
+    if (
+        (emulate and (data or threads))
+        or (system and not emulate)
+        or ((source or custom_objects) and not data)
+    ):
         raise AttnError(
-            "--os needs --emulate, --source needs --data, and --emulate takes neither --data nor --threads."
+            "--os needs --emulate, --source and --custom-objects need --data, "
+            "and --emulate takes neither --data nor --threads."
         )
     if emulate:
-        from attn_export.emulation.guest import check_emulated
+        from attn_export.boards.guest import check_emulated
 
-        results = check_emulated(
-            bundle, emulate.value, _value(system) or "bookworm", _value(runtime), variant
-        )
+        with captured(1, 2, verbose=verbose):
+            results = check_emulated(
+                bundle, emulate.value, _value(system) or "bookworm", _value(runtime), variant
+            )
         passed = all(result.passed for result in results)
         report = {"passed": passed, "emulated": list(map(asdict, results))}
         print(json.dumps(report, indent=1) if as_json else "\n".join(map(display.check_text, results)))
@@ -166,9 +192,9 @@ def check(
         import attn_runtime
 
         loading = {"runtime": _value(runtime), "threads": threads, "variant": variant}
-        with muted(2):
+        with captured(1, 2, verbose=verbose):
             result = (
-                attn_export.check_data(bundle, data, source=source, **loading)
+                attn_export.check_data(bundle, data, source=source, custom_objects=custom_objects, **loading)
                 if data
                 else attn_runtime.check(bundle, **loading)
             )
@@ -185,11 +211,12 @@ def bench(
     threads: Threads = None,
     variant: VariantName = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Measure a bundle's latency and memory on this computer."""
-    from attn_runtime import timing
+    from attn_runtime.commands import timing
 
-    with muted(2):
+    with captured(1, 2, verbose=verbose):
         result = timing.bench(
             bundle, runtime=_value(runtime), threads=threads, variant=variant, seconds=seconds
         )
@@ -203,11 +230,14 @@ def inspect(
     ],
     variant: VariantName = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """List a model's operators, its known traps, and the Pi systems that can run it."""
-    from attn_export.inspection import summary
+    from attn_export.commands import inspection
 
-    display.show(summary.inspect(path, variant=variant), summary.inspection_text, as_json)
+    with captured(1, 2, verbose=verbose):
+        found = inspection.inspect(path, variant=variant)
+    display.show(found, inspection.inspection_text, as_json)
 
 
 @app.command()
@@ -217,14 +247,17 @@ def report(
         list[Path] | None, Option(help="A device's `bench --json` output; may be repeated.")
     ] = None,
     source: OriginalSource = None,
+    custom_objects: CustomObjects = None,
+    verbose: Verbose = False,
 ) -> None:
     """Write report.html into a bundle: the verdict, attention maps, error and speed."""
-    from attn_export.report.page import write_report
+    from attn_export.commands.report.page import write_report
 
-    with muted(2):
-        print(write_report(bundle, benches=bench or (), source=source))
+    with captured(1, 2, verbose=verbose):
+        page = write_report(bundle, benches=bench or (), source=source, custom_objects=custom_objects)
+    print(page)
 
 
 def main() -> None:
-    with errors_as_exit_status():
+    with command_line():
         app(prog_name="attn-export")

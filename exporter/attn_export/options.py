@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
-from attn_export.emulation.systems import BOARDS
+from attn_export.boards.systems import BOARDS
 from attn_runtime.errors import AttnError
-from attn_runtime.runtimes import FOR_FORMAT
+from attn_runtime.interpreters.runtimes import FOR_FORMAT
 
 DEFAULT_MIN_SNR = {"float32": 80.0, "fp16": 45.0, "int8": 25.0, "int4": 12.0, "integer-only": 20.0}
+FLOAT_PRECISIONS = ("float32", "fp16")
 TEXT_LENGTHS = (16, 32, 64, 128)
 MAX_SCORE_BYTES = 1 << 30
 STANDARD_HEADS, STANDARD_WIDTH, STANDARD_BATCH, STANDARD_LENGTH = 8, 512, 2, 10
 MAX_LENGTH, MAX_LENGTHS, MAX_BATCH, MAX_WIDTH = 16_384, 16, 4_096, 8_192
+
+CustomObjects: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Options:
     min_snr: float | None = None
     target: str | None = None
     variants: bool = False
+    keep_samples: bool = False
+    custom_objects: CustomObjects = None
+    standard_attention: bool = False
 
     def __post_init__(self) -> None:
         _one_of("format", self.format, FOR_FORMAT)
@@ -71,6 +77,10 @@ class Options:
         if isinstance(self.seq_len, list | tuple | range):
             return list(self.seq_len)
         return [] if self.seq_len is None else [self.seq_len]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision not in FLOAT_PRECISIONS
 
     @property
     def lengths(self) -> tuple[int, ...]:

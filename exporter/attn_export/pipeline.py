@@ -1,48 +1,52 @@
-"""The export, from source to published bundle."""
+"""The export, from source to published bundle. Each stage takes frozen values and returns one."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from attn_export.building import Builder
-from attn_export.bundling import publishing
-from attn_export.bundling.draft import Draft
-from attn_export.bundling.provenance import describe_source
-from attn_export.calibration import calibrate
-from attn_export.console import Progress
+from attn_export.bundle import publishing
+from attn_export.bundle.assembly import assemble
+from attn_export.bundle.destination import destination_for
+from attn_export.bundle.draft import Candidate, draft_bundle
+from attn_export.bundle.provenance import origin_of
+from attn_export.bundle.result import ExportResult, ParityError
+from attn_export.bundle.verification import chosen_files, verify
 from attn_export.data.reading import Data
-from attn_export.data.samples import batches_of
-from attn_export.data.split import Split
-from attn_export.lowering.survey import survey
+from attn_export.formats.converting import convert
+from attn_export.model.shadowing import borrowed
 from attn_export.options import Options
-from attn_export.recipe import recipes_for
-from attn_export.result import ExportResult, ParityError
+from attn_export.planning import budget
+from attn_export.planning.calibration import calibrate
+from attn_export.planning.planner import draft_plan, recipes_for
+from attn_export.planning.recipe import Recipe
+from attn_export.progress import Progress
+from attn_export.sites.survey import take_survey
 from attn_export.sources.opening import open_source
 
 
 def run(source: Any, options: Options, data: Data | None, progress: Progress) -> ExportResult:
-    original, sites = survey(open_source(source, options, data))
-    destination = publishing.destination(options, original.name)
-    recipes = recipes_for(options)
+    with borrowed(source):
+        original = open_source(source, options, data)
+        survey = take_survey(original)
+        origin = origin_of(source, options, original)
+        destination = destination_for(options, origin, original)
+        calibration = calibrate(survey, data, options, progress)
+        unrounded = draft_plan(survey, calibration.seen)
+        draft = draft_bundle(options, origin, survey, calibration.split, unrounded)
 
-    split = Split(data, original, options.seed)
-    samples = progress.over(split.calibration(), "Calibrating") if data else split.calibration()
-    calibrated_sites = sites if recipes[0].is_quantized else []
-    seen = calibrate(original, calibrated_sites, batches_of(samples, original), options.seed)
-    if not seen:
-        split.calibrated = 0  # the samples were read, but shaped nothing
-    if data and calibrated_sites and not seen:
-        split.notes.append(
-            "The data is too little to calibrate on, so it only checked parity. Give more samples."
-        )
+        def build(asked: Recipe) -> Candidate:
+            for recipe, plan in budget.attempts(survey, unrounded, asked, calibration.split.tuning, progress):
+                progress.say("Converting")
+                content = convert(options.format, survey, plan, recipe.half_arithmetic)
+                progress.say("Verifying")
+                candidate = verify(draft, recipe, plan, content)
+                if candidate.parity.passed:
+                    break
+            return candidate
 
-    provenance = describe_source(source, options, original.description, destination)
-    with publishing.staging(destination) as folder:
-        draft = Draft(folder, options.format, original, split, provenance)
-        Builder(draft, original, sites, seen, split, progress).add_all(recipes, keep_every=options.variants)
-        result = draft.result(destination)
+        files, notes = chosen_files(draft, map(build, recipes_for(options, unrounded)), progress)
+        result = draft.result(files, notes, destination.path)
         if not result.passed:
             raise ParityError(result)
-        draft.finish()
-        publishing.publish(folder, destination)
+        publishing.publish(assemble(draft, files), destination)
     return result

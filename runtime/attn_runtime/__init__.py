@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 # onnxruntime's Linux wheels read this once, when they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from attn_runtime.checking import check
+    from attn_runtime.commands.timing import bench
+    from attn_runtime.commands.tuning import tune
     from attn_runtime.errors import AttnError
     from attn_runtime.model import Model, load
-    from attn_runtime.timing import bench
-    from attn_runtime.tuning import tune
+    from attn_runtime.verify.checking import check
 
 __all__ = ["AttnError", "Model", "bench", "check", "load", "tune"]
 
 _HOMES = {
     "AttnError": "errors",
     "Model": "model",
-    "bench": "timing",
-    "check": "checking",
+    "bench": "commands.timing",
+    "check": "verify.checking",
     "load": "model",
-    "tune": "tuning",
+    "tune": "commands.tuning",
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -45,7 +46,7 @@ def read_arrays(path: Path) -> Array | Arrays:
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
-            return dict(loaded)
+            return loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded)  # NumPy's name for no name
 
 
 def _write_npz(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
@@ -67,9 +68,12 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file so that it is either whole or as it was."""
     if not path.parent.is_dir():
         raise AttnError(f"cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    path = path.resolve()  # a link stays a link
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             yield file
         partial.replace(path)
     finally:
@@ -86,7 +90,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The non-blank lines of a UTF-8 text file."""
+    """The lines of a UTF-8 text file, blank ones too."""
     advice = "Save it as UTF-8, with one sample a line."
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -97,7 +101,6 @@ def read_lines(path: Path) -> Iterator[str]:
                     )
                 if "\0" in line:
                     raise AttnError(f"{path}, line {number}, has NUL bytes, as UTF-16 does. {advice}")
-                if line.strip():
-                    yield line.strip()
+                yield line.strip()
     except UnicodeDecodeError as error:
         raise AttnError(f"{path} is not UTF-8 text ({error.reason}). {advice}") from None

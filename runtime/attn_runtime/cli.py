@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import attn_runtime
-from attn_runtime import display, runtimes
-from attn_runtime.errors import BAD_INPUT, FAILED, PASSED, AttnError, errors_as_exit_status
-from attn_runtime.muting import muted
+from attn_runtime.commands import display
+from attn_runtime.console import captured, command_line
+from attn_runtime.errors import BAD_INPUT, FAILED, PASSED, AttnError
+from attn_runtime.interpreters import runtimes
 
 
 def _loading(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def _tune(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from attn_runtime.doctor import diagnose
+    from attn_runtime.commands.doctor import diagnose
 
     diagnosis = diagnose()
     display.show(diagnosis, display.doctor_text, arguments.json)
@@ -47,7 +48,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from attn_runtime import running
+    from attn_runtime.commands import running
 
     if arguments.output and arguments.output.suffix not in (".npy", ".npz"):
         raise AttnError(f"--output is {arguments.output}; expected a name that ends in .npy or .npz.")
@@ -77,6 +78,7 @@ def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
         sub = commands.add_parser(action.__name__.lstrip("_"), help=summary, description=summary)
         sub.set_defaults(action=action)
         sub.add_argument("--json", action="store_true", help="print JSON")
+        sub.add_argument("--verbose", action="store_true", help="show the interpreter's log")
         if bundle:
             optional: dict[str, Any] = {"nargs": "?", "default": own_bundle} if own_bundle else {}
             sub.add_argument("bundle", type=Path, help="the bundle's folder", **optional)
@@ -108,9 +110,10 @@ def main(argv: Sequence[str] | None = None, own_bundle: Path | None = None) -> i
         not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"))
     ):
         words.insert(0, "check")
-    arguments = _parser(own_bundle).parse_args(words)
-    with errors_as_exit_status(), muted(2):
+    with command_line():
+        arguments = _parser(own_bundle).parse_args(words)
         if arguments.action is not _doctor and find_spec("numpy") is None:
             raise AttnError("numpy is not installed. The `doctor` command prints what to install here.")
-        status: int = arguments.action(arguments)
+        with captured(2, verbose=arguments.verbose):
+            status: int = arguments.action(arguments)
     return status

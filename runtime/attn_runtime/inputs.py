@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from attn_runtime.arrays import Array, Arrays
+from attn_runtime.bundle.signature import BATCH, Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.manifest import BATCH, SEQ, Signature, TensorSpec
 
 
 def by_name(signature: Signature, given: Any) -> dict[str, Any]:
@@ -32,8 +32,8 @@ def with_batch_axis(signature: Signature, given: Any) -> tuple[Arrays, bool]:
     return (take_rows(named, None) if single else named), single
 
 
-def validate(signature: Signature, given: Any) -> tuple[Arrays, int, int]:
-    """Clean, batched inputs with their number of rows and their length. Defaults fill those left out."""
+def validate(signature: Signature, given: Any) -> tuple[Arrays, int, Lengths]:
+    """Clean, batched inputs with their number of rows and their lengths. Defaults fill those left out."""
     named = by_name(signature, given)
     sizes: dict[Any, int] = {}
     arrays = {}
@@ -41,19 +41,19 @@ def validate(signature: Signature, given: Any) -> tuple[Arrays, int, int]:
         if spec.name in named:
             arrays[spec.name] = array = _clean(spec, named[spec.name])
             fits = array.ndim == len(spec.shape) and all(
-                size == (sizes.setdefault(expected, size) if expected in (BATCH, SEQ) else expected)
+                size == (sizes.setdefault(expected, size) if isinstance(expected, str) else expected)
                 for size, expected in zip(array.shape, spec.shape)
             )
             if not fits:
                 raise AttnError(
                     f"input {spec.name!r} has shape {list(array.shape)}; expected {spec.shape_text()}, "
-                    "with the same batch and seq in every input. Reshape it."
+                    "with equal sizes wherever the names are equal. Reshape it."
                 )
-    rows, length = sizes[BATCH], sizes.get(SEQ, 0)
+    rows, lengths = sizes[BATCH], tuple(sizes[axis.name] for axis in signature.axes)
     for spec in signature.inputs:
         if spec.name not in arrays:
-            arrays[spec.name] = np.full(spec.sized(rows, length), spec.default, spec.dtype)
-    return arrays, rows, length
+            arrays[spec.name] = np.full(signature.shape(spec, rows, lengths), spec.default, spec.dtype)
+    return arrays, rows, lengths
 
 
 def _clean(spec: TensorSpec, value: Any) -> Array:
@@ -88,38 +88,23 @@ def _clean(spec: TensorSpec, value: Any) -> Array:
     return clean
 
 
-def graph_length(signature: Signature, length: int) -> int:
-    """The shortest static length that gives exact results for inputs of this length."""
-    for candidate in signature.lengths:
-        if candidate == length or (signature.pads and candidate > length):
-            return candidate
-    if signature.pads:
-        raise AttnError(
-            f"the input has length {length}; this model takes at most {signature.lengths[-1]}. "
-            "Shorten the input, or export with a larger --seq-len."
-        )
-    raise AttnError(
-        f"the input has length {length}; this model takes {' or '.join(map(str, signature.lengths))}. "
-        "Export with that --seq-len, or with --padding-mask to accept any shorter length."
-    )
-
-
-def pad(specs: tuple[TensorSpec, ...], arrays: Arrays, length: int) -> Arrays:
-    """Append zeros along every SEQ axis."""
-    padded = {}
-    for spec in specs:
-        array = arrays[spec.name]
-        shape = tuple(length if name == SEQ else size for size, name in zip(array.shape, spec.shape))
-        padded[spec.name] = np.zeros(shape, array.dtype)
-        padded[spec.name][tuple(map(slice, array.shape))] = array
+def pad(signature: Signature, inputs: Arrays, lengths: Lengths) -> Arrays:
+    """Append zeros along every length axis of the inputs that are given."""
+    sizes, padded = signature.sizes(lengths), {}
+    for spec in signature.inputs:
+        if spec.name in inputs:
+            array = inputs[spec.name]
+            shape = [sizes.get(name, size) for name, size in zip(spec.shape, array.shape)]
+            padded[spec.name] = np.zeros(shape, array.dtype)
+            padded[spec.name][tuple(map(slice, array.shape))] = array
     return padded
 
 
-def trim(specs: tuple[TensorSpec, ...], arrays: Arrays, length: int) -> Arrays:
-    """Cut every SEQ axis to `length`."""
+def trim(signature: Signature, specs: tuple[TensorSpec, ...], arrays: Arrays, lengths: Lengths) -> Arrays:
+    """Cut every length axis of the signature's inputs or outputs."""
+    sizes = signature.sizes(lengths)
     return {
-        spec.name: arrays[spec.name][tuple(slice(length if size == SEQ else None) for size in spec.shape)]
-        for spec in specs
+        spec.name: arrays[spec.name][tuple(slice(sizes.get(one)) for one in spec.shape)] for spec in specs
     }
 
 

@@ -1,65 +1,61 @@
-"""Parity cases: samples grouped by graph, with the original's answers."""
+"""Parity cases: samples grouped by length, with the original's answers to exactly those samples."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import cycle, islice
 
 import numpy as np
 
-from attn_export.data.samples import batches_of, length_of
-from attn_export.original import Original
+from attn_export.data.samples import batches_of
+from attn_export.model.original import Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
-from attn_runtime.manifest import Signature
-from attn_runtime.parity import Case, thin
+from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.verify.measures import thin
+from attn_runtime.verify.parity import GRAPH_SAMPLES, Case
 
 MIN_ROWS = 2  # with fewer, an output that ignores its input could pass
-JUDGED_VALUES = 4 << 20  # of each output; more would add memory and no certainty
-STORED_ROWS, STORED_INPUT_BYTES, STORED_VALUES = 8, 512 << 10, 64 << 10
+MANY_GRAPHS = 8
+JUDGED_VALUES = 8 << 20  # of each output; more would add memory and no certainty
 
 
-def cases_of(samples: Sequence[Arrays], original: Original, every_graph: bool = True) -> list[Case]:
-    """One case for each length. A graph with too few samples of its own borrows others'."""
-    signature, cases = original.signature, []
-    for length in signature.lengths:
-        own = [sample for sample in samples if length_of(signature, sample) == length]
-        if every_graph:
-            others = (sample for sample in samples if length_of(signature, sample) != length)
-            nearest = sorted(others, key=lambda sample: abs(length_of(signature, sample) - length))
-            own += [_resized(signature, sample, length) for sample in nearest[: max(MIN_ROWS - len(own), 0)]]
-        if own:
-            answers = [
-                _thinned(original.expected(batch), JUDGED_VALUES // len(own))
-                for batch in batches_of(own, original)
-            ]
-            cases.append(Case(inputs.concatenate(own), inputs.concatenate(answers)))
+def cases_of(samples: Sequence[Arrays], original: Original, values: int = JUDGED_VALUES) -> list[Case]:
+    """One case for each length. Outputs are thinned to about `values` in all."""
+    signature = original.signature
+    groups: dict[Lengths, list[Arrays]] = {}
+    for sample in samples:
+        groups.setdefault(signature.lengths_of(sample), []).append(sample)
+    cases = []
+    for _, own in sorted(groups.items(), key=lambda item: item[0]):
+        answers = [
+            _thinned(original.expected(batch), values // len(samples)) for batch in batches_of(own, original)
+        ]
+        cases.append(Case(inputs.concatenate(own), inputs.concatenate(answers)))
     return cases
 
 
-def stored_cases(cases: Sequence[Case], original: Original) -> list[Case]:
-    """The part of the cases that is small enough to travel in the bundle."""
-    stored = []
-    for case in cases:
-        row_bytes = sum(array[0].nbytes for array in case.inputs.values())
-        count = inputs.row_count(case.inputs)
-        rows = min(count, int(np.clip(STORED_INPUT_BYTES // row_bytes // len(cases), MIN_ROWS, STORED_ROWS)))
-        samples = [inputs.take_rows(case.inputs, [row]) for row in range(rows)]
-        answers = [
-            _thinned(original.expected(batch), STORED_VALUES // rows)
-            for batch in batches_of(samples, original)
-        ]
-        stored.append(Case(inputs.concatenate(samples), inputs.concatenate(answers)))
-    return stored
+def for_every_graph(samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:
+    """The samples, and copies cut or repeated so that every graph, and padding itself, is tried."""
+    lengths = [signature.lengths_of(sample) for sample in samples]
+    counts, donors, added = Counter(map(signature.graph_for, lengths)), cycle(samples), []
+    rows = MIN_ROWS if len(signature.graphs) > MANY_GRAPHS else min(GRAPH_SAMPLES, len(samples))
+    for graph in signature.graphs:
+        added += [_resized(signature, one, graph) for one in islice(donors, max(rows - counts[graph], 0))]
+    if signature.pads and all(one in signature.graphs for one in lengths):
+        short = tuple(axis.lengths[0] - (axis.lengths[0] + 2) // 4 * axis.pads for axis in signature.axes)
+        added += [_resized(signature, one, short) for one in islice(donors, MIN_ROWS)]
+    return [*samples, *added]
 
 
 def _thinned(outputs: Arrays, values: int) -> Arrays:
     return {name: thin(array, max(values // array.shape[-1], 8)) for name, array in outputs.items()}
 
 
-def _resized(signature: Signature, sample: Arrays, length: int) -> Arrays:
-    """Repeat or cut a sample's tokens."""
-    resized = dict(sample)
+def _resized(signature: Signature, sample: Arrays, lengths: Lengths) -> Arrays:
+    resized, sizes = dict(sample), signature.sizes(lengths)
     for spec in signature.inputs:
-        for axis in spec.seq_axes:
-            resized[spec.name] = resized[spec.name].take(np.arange(length), axis, mode="wrap")
+        for at, axis in spec.length_axes.items():
+            resized[spec.name] = resized[spec.name].take(np.arange(sizes[axis]), at, mode="wrap")
     return resized

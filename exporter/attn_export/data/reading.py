@@ -81,7 +81,7 @@ def _from_path(path: Path) -> Iterator[Any]:
     else:
         if path.is_file():
             sum(1 for _ in read_lines(path))  # a bad line is reported before the slow work starts
-        yield from read_lines(path)
+        yield from filter(None, read_lines(path))
 
 
 class _Rows:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 from attn_export.data.reading import Data
-from attn_export.original import Forward, Original
+from attn_export.model.original import Forward, Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.errors import AttnError
-from attn_runtime.manifest import Signature
+
+MAX_WAITING_BATCHES = 8
 
 
 def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arrays]:
-    """Samples of one row each, padded to the graph that would run them."""
+    """Samples of one row each, at their own lengths."""
     signature, pieces = original.signature, data.pieces
     if data.is_text:
         if original.read_text is None:
@@ -28,24 +31,35 @@ def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arr
             named, _ = inputs.with_batch_axis(signature, piece)
             for row in range(max(max(len(array) if array.ndim else 1 for array in named.values()), 1)):
                 one = {name: array[row : row + 1] if array.ndim else array for name, array in named.items()}
-                arrays, _, length = inputs.validate(signature, one)
-                yield inputs.pad(signature.inputs, arrays, inputs.graph_length(signature, length))
+                arrays, _, lengths = inputs.validate(signature, one)
+                signature.graph_for(lengths)
+                yield {spec.name: arrays[spec.name].copy() for spec in signature.inputs}  # frees the piece
         except AttnError as error:
             raise AttnError(f"{data.label} does not fit the model: {error}") from None
 
 
-def length_of(signature: Signature, arrays: Arrays) -> int:
-    sizes = (arrays[spec.name].shape[axis] for spec in signature.inputs for axis in spec.seq_axes)
-    return next(sizes, 0)
+def sample_bytes(signature: Signature) -> int:
+    """Of the longest graph's inputs and outputs."""
+    sizes = signature.sizes(signature.graphs[-1])
+    shapes = (spec.shape[1:] for spec in (*signature.inputs, *signature.outputs))
+    longest = max(sizes.values(), default=1)
+    return sum(
+        4 * math.prod(one if isinstance(one, int) else sizes.get(one, longest) for one in shape)
+        for shape in shapes
+    )
 
 
-def batches_of(samples: Iterable[Arrays], original: Original) -> Iterator[Arrays]:
-    waiting: dict[int, list[Arrays]] = {}
+def batches_of(samples: Iterable[Arrays], original: Original, padded: bool = False) -> Iterator[Arrays]:
+    """Group samples of equal length. Padding them to their graphs first gives fewer, fuller batches."""
+    signature, rows = original.signature, original.rows_at_once
+    waiting: dict[Lengths, list[Arrays]] = {}
     for sample in samples:
-        length = length_of(original.signature, sample)
-        waiting.setdefault(length, []).append(sample)
-        if len(waiting[length]) == original.rows_at_once:
-            yield inputs.concatenate(waiting.pop(length))
+        lengths = signature.lengths_of(sample)
+        lengths = signature.graph_for(lengths) if padded else lengths
+        waiting.setdefault(lengths, []).append(inputs.pad(signature, sample, lengths))
+        fullest = max(waiting, key=lambda key: len(waiting[key]))
+        if len(waiting[fullest]) == rows or sum(map(len, waiting.values())) > MAX_WAITING_BATCHES * rows:
+            yield inputs.concatenate(waiting.pop(fullest))
     yield from map(inputs.concatenate, waiting.values())
 
 

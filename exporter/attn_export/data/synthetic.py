@@ -1,38 +1,81 @@
-"""Made-up inputs, for checking parity when the user gave no data. They never calibrate anything."""
+"""Made-up inputs: what a bundle stores, and what checks parity when the user gave no data."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
 from itertools import count
 
 import numpy as np
 
-from attn_export.original import Original
+from attn_export.data.profile import Level
+from attn_export.model.original import Original
+from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
-from attn_runtime.manifest import TensorSpec
+from attn_runtime.bundle.signature import Lengths, Role, TensorSpec
+
+_FEWEST_TOKENS_A_SENTENCE = 8
 
 
-def synthetic_samples(original: Original, seed: int) -> Iterator[Arrays]:
-    """An endless stream that visits each length in turn, with padding in every other round."""
+def synthetic_samples(
+    original: Original, seed: int, profile: Mapping[str, Level] | None = None, calm: float = 1.0
+) -> Iterator[Arrays]:
+    """An endless stream that visits each graph in turn, with padding in every other round.
+
+    Values are at the `profile`'s level, with its spread times `calm`. A model that reads text gets prose.
+    """
     random, signature = np.random.default_rng(seed), original.signature
     for turn in count():
-        for length in signature.lengths:
+        for graph in signature.graphs:
             real_share = random.uniform(0.5, 1) if turn % 2 else 1.0
-            yield {spec.name: _draw(original, spec, length, real_share, random) for spec in signature.inputs}
+            sample = _from_prose(original, graph, random) or {
+                spec.name: _draw(original, spec, graph, (profile or {}).get(spec.name), calm, random)
+                for spec in signature.inputs
+            }
+            for spec in signature.inputs:
+                _clear_padding(original, spec, sample[spec.name], real_share)
+            yield sample
+
+
+def _from_prose(original: Original, graph: Lengths, random: np.random.Generator) -> Arrays | None:
+    if original.read_text is None:
+        return None
+    signature = original.signature
+    sentences = files(__package__).joinpath("prose.txt").read_text("utf-8").splitlines()
+    text = " ".join(random.choice(sentences, graph[0] // _FEWEST_TOKENS_A_SENTENCE + 1))
+    sample = next(original.read_text([text], []), None)
+    if sample is None:
+        return None
+    whole = inputs.pad(signature, inputs.validate(signature, sample)[0], signature.graphs[-1])
+    return inputs.trim(signature, signature.inputs, whole, graph)
 
 
 def _draw(
-    original: Original, spec: TensorSpec, length: int, real_share: float, random: np.random.Generator
+    original: Original,
+    spec: TensorSpec,
+    graph: Lengths,
+    level: Level | None,
+    calm: float,
+    random: np.random.Generator,
 ) -> Array:
-    shape, is_mask = spec.sized(1, length), "mask" in spec.name.lower()
+    shape = original.signature.shape(spec, 1, graph)
     values: Array
-    if is_mask:
+    if spec.role is Role.MASK:
         values = np.ones(shape)
+    elif level:
+        values = level.draw(shape, random, calm)
     elif spec.limit or np.dtype(spec.dtype).kind != "f":
         values = random.integers(0, spec.limit or (256 if spec.dtype == "uint8" else 2), shape)
     else:
-        values = random.random(shape) if original.uniform_inputs else random.standard_normal(shape)
-    if len(shape) > 1 and (is_mask or spec.limit or (spec.seq_axes and original.signature.pads)):
-        tokens_first = np.moveaxis(values, -1 if is_mask or spec.limit else spec.seq_axes[0], 0)
-        tokens_first[max(round(len(tokens_first) * real_share), 1) :] = 0
+        values = calm * (random.random(shape) if original.uniform_inputs else random.standard_normal(shape))
     return values.astype(spec.dtype)
+
+
+def _clear_padding(original: Original, spec: TensorSpec, values: Array, real_share: float) -> None:
+    padded = {axis.name for axis in original.signature.axes if axis.pads}
+    axes = [at for at, name in spec.length_axes.items() if name in padded]
+    if values.ndim > 1 and (spec.role is Role.MASK or spec.limit):
+        axes = [-1]
+    for at in axes[:1]:
+        tokens_first = np.moveaxis(values, at, 0)
+        tokens_first[max(round(len(tokens_first) * real_share), 1) :] = 0

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from importlib import import_module
 
-from attn_export.integer.attention import IntegerLayer
-from attn_export.lowering.sites import Plan, Site
-from attn_export.original import Original
-from attn_export.recipe import Recipe
+from attn_export.quantize.integer_layer import IntegerLayer
+from attn_export.quantize.plan import Plan
+from attn_export.sites.survey import Survey
 
 
-def convert(format: str, original: Original, sites: Sequence[Site], plan: Plan, recipe: Recipe) -> bytes:
-    return bytes(import_module(f"attn_export.formats.{format}").convert(original, sites, plan, recipe))
-
-
-def write_integer(format: str, original: Original, layer: IntegerLayer) -> bytes:
-    return bytes(import_module(f"attn_export.integer.{format}").write(layer, original.signature))
+def convert(format: str, survey: Survey, plan: Plan | IntegerLayer, half_arithmetic: bool = False) -> bytes:
+    if isinstance(plan, IntegerLayer):
+        return bytes(import_module(f"{__package__}.{format}.integer").write(plan, survey.original.signature))
+    return bytes(import_module(f"{__package__}.{format}.writer").convert(survey, plan, half_arithmetic))

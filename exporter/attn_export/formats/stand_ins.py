@@ -6,7 +6,6 @@ length, or pick an operator that some runtime gets wrong.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from attn_export.lowering.dialect import Dialect
-from attn_export.lowering.swap import walk
-from attn_export.original import Original, Tensor
+from attn_export.model.original import Original, Tensor
+from attn_export.model.tracing import record
+from attn_export.sites.dialect import Dialect
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
 
@@ -47,20 +46,13 @@ def pack_nibbles(values: Array) -> Array:
     return pairs[:, 0] | pairs[:, 1] << 4
 
 
-def unconvertible(original: Original, function: Any, operations: Collection[str], reason: str) -> AttnError:
+def unconvertible(original: Original, operations: Collection[str], reason: str) -> AttnError:
     """An error that names the layers in which these TensorFlow operations were traced."""
-    definition = function.get_concrete_function().graph.as_graph_def()
-    nodes = [*definition.node, *(node for inner in definition.library.function for node in inner.node_def)]
-    names = {layer.name for layer in walk(original.root).values()}
-    culprits = set()
-    for node in nodes:
-        if node.op in operations:
-            # TensorFlow makes scopes unique with a suffix such as _1.
-            scopes = [
-                name for scope in node.name.split("/")[:-1] for name in (re.sub(r"_\d+$", "", scope), scope)
-            ]
-            culprits.add(next((name for name in reversed(scopes) if name in names), original.root.name))
-    where = f"layer {', '.join(map(repr, sorted(culprits)))}" if culprits else "the model"
+    signature = original.signature
+    culprits = record(original.root, original.forward, signature, signature.graphs[-1]).layers_using(
+        operations
+    )
+    where = f"layer {', '.join(map(repr, culprits))}" if culprits else "the model"
     return AttnError(
         f"{where} uses {', '.join(sorted(operations))}, which {reason}. "
         "Replace that layer, or move its work outside the model."

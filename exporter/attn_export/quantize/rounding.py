@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from attn_export.quantize.matrices import damped
-from attn_export.quantize.saturation import MAX_PAIR_SUM
+from attn_export.quantize.plan import Stored
+from attn_export.quantize.saturation import MAX_PAIR_SUM, largest_pair_sums
 from attn_runtime.arrays import Array
 
 _PANEL = 128  # rows whose feedback is applied in one matrix product
@@ -56,3 +57,17 @@ def round_with_feedback(
                 rounded = np.clip(rounded, -MAX_PAIR_SUM - partner, MAX_PAIR_SUM - partner)
             integers[order[row]], errors[row] = rounded, steps[row] - rounded
     return integers
+
+
+def round_kernel(kernel: Stored, second_moments: Array, bits: int, limit_pairs: bool) -> Stored:
+    scales = column_scales(kernel.values, bits)
+    if limit_pairs:
+        scales = np.maximum(scales, largest_pair_sums(kernel.values) / np.float32(MAX_PAIR_SUM - 1))
+    integers = round_with_feedback(kernel.values, scales, second_moments, bits, limit_pairs)
+    return Stored(kernel.site, integers, scales, bits)
+
+
+def round_storage(stored: Stored, bits: int) -> Stored:
+    """Round to nearest, for weights that are only stored as integers and computed with as floats."""
+    scales = column_scales(stored.values, bits)
+    return Stored(stored.site, round_nearest(stored.values, scales, bits).astype(f"int{bits}"), scales, bits)

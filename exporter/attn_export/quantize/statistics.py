@@ -27,6 +27,15 @@ class Moments:
     def unknown(cls, channels: int) -> Moments:
         return cls(np.zeros(channels, np.float32), np.eye(channels, dtype=np.float32), is_measured=False)
 
+    @property
+    def second(self) -> Array:
+        """The mean of x^T x, which is what rounding has to respect."""
+        return self.covariance + np.outer(self.mean, self.mean)
+
+    @property
+    def power(self) -> Array:
+        return np.diag(self.covariance) + np.square(self.mean)
+
 
 class RunningMoments:
     """Weighted mean and covariance, merged batch by batch (Chan's update)."""

@@ -9,8 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.data.reading import Data
-from attn_export.layer import SUBLAYERS, SelfAttention
-from attn_export.lowering import attention_layers
+from attn_export.model import attention_layers
+from attn_export.model.original import Original, Tensors
+from attn_export.model.self_attention import SUBLAYERS, SelfAttention
+from attn_export.model.shadowing import walk
 from attn_export.options import (
     STANDARD_BATCH,
     STANDARD_HEADS,
@@ -19,11 +21,10 @@ from attn_export.options import (
     Options,
     require_scores_fit,
 )
-from attn_export.original import Original, Tensors
+from attn_export.quantize.weights import Attention, Linear
 from attn_export.sources.naming import OWN_CODE
-from attn_export.weights import Attention, Linear
+from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.manifest import BATCH, SEQ, Signature, TensorSpec
 
 
 def standard_example(options: Options, data: Data | None) -> Original:
@@ -57,13 +58,11 @@ def from_weights(
 
     masks = [flag[2:].replace("-", " ") for flag in options.layer_flags if flag != "--integer-only"]
     description = ", ".join([f"{weights.heads} heads", f"width {weights.output.outputs}", *masks])
-    return Original("self-attention", description, layer, forward, signature)
+    return Original("self-attention", description, layer, forward, signature, is_one_layer=True)
 
 
 def from_layer(layer: Any, options: Options, data: Data | None, length: int | None = None) -> Original:
-    if not layer.weights or not all(
-        inner.built for inner in layer._flatten_layers(include_self=False) if hasattr(inner, "units")
-    ):
+    if not layer.weights or not all(inner.built for inner in walk(layer).values() if hasattr(inner, "units")):
         raise AttnError(f"layer {layer.name!r} has no weights yet. Call it once, or load its weights, first.")
     weights = attention_layers.read_weights(layer, options.heads)
     is_causal = isinstance(layer, SelfAttention) and layer.causal
@@ -85,7 +84,7 @@ def from_layer(layer: Any, options: Options, data: Data | None, length: int | No
     is_stock = attention_layers.is_stock(layer)
     judges_masks = is_stock or (attention_layers.is_ours(layer) and is_causal == options.causal)
     if layer.compute_dtype != "float32" or ((signature.mask or options.causal) and not judges_masks):
-        note = f"{layer.name!r} matches standard attention, so a float32 copy with these masks is the judge."
+        note = f"{layer.name!r} is standard attention, so a float32 copy with these masks is the original."
         return replace(original, name=layer.name, notes=(note,))
 
     def judge(inputs: Tensors) -> Tensors:
@@ -109,14 +108,10 @@ def _signature(weights: Attention, options: Options, data: Data | None, length: 
     inputs = [TensorSpec("x", "float32", (BATCH, SEQ, weights.query.inputs))]
     outputs = [TensorSpec("output", "float32", (BATCH, SEQ, weights.output.outputs))]
     if options.padding_mask:
-        inputs.append(TensorSpec("mask", "int32", (BATCH, SEQ), limit=2, default=1))
+        inputs.append(TensorSpec("mask", "int32", (BATCH, SEQ), limit=2, default=1, role=Role.MASK))
     if options.attention_weights and options.precision != "integer-only":
-        outputs.append(TensorSpec("attention_weights", "float32", (BATCH, weights.heads, SEQ, SEQ)))
-    return Signature(
-        tuple(inputs),
-        tuple(outputs),
-        options.batch or STANDARD_BATCH,
-        options.lengths or (length or STANDARD_LENGTH,),
-        pads=options.padding_mask or options.causal,
-        mask="mask" if options.padding_mask else None,
-    )
+        outputs.append(
+            TensorSpec("attention_weights", "float32", (BATCH, weights.heads, SEQ, SEQ), role=Role.ATTENTION)
+        )
+    axis = Axis(SEQ, options.lengths or (length or STANDARD_LENGTH,), options.padding_mask or options.causal)
+    return Signature(tuple(inputs), tuple(outputs), options.batch or STANDARD_BATCH, (axis,))

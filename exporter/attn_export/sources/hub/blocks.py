@@ -10,13 +10,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from attn_export.layer import SelfAttention, fill_dense
+from attn_export.model.original import Tensor, Tensors
+from attn_export.model.self_attention import SelfAttention, fill_dense
 from attn_export.options import require_divisible
-from attn_export.original import Tensor, Tensors
+from attn_export.quantize.weights import Attention
 from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.weights import Attention
 from attn_runtime.arrays import Array
-from attn_runtime.manifest import Task, TensorSpec
+from attn_runtime.bundle.signature import TensorSpec
+from attn_runtime.bundle.task import Preprocessor, Task
 
 _TANH_GELU = partial(keras.activations.gelu, approximate=True)
 _ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "gelu_new": _TANH_GELU, "gelu_pytorch_tanh": _TANH_GELU}
@@ -63,7 +64,7 @@ class Stem:
     layers: list[Any]
     run: Callable[[Tensors], Tensor]
     max_length: int = 0  # 0 if the shape is fixed
-    preprocessing: dict[str, Any] = field(default_factory=dict)
+    preprocessor: Preprocessor = field(default_factory=Preprocessor)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_export.sources.naming import kind_of
-from attn_export.sources.tensor_files import TensorFile, open_tensors
+from attn_export.sources.weights.tensor_files import TensorFile, open_tensors
 from attn_runtime.errors import AttnError, first_line
 
 _FILES = ["*.json", "vocab.txt", "model.safetensors", "model-*-of-*.safetensors"]

@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from attn_export.original import Tensor, Tensors
+from attn_export.model.original import Tensor, Tensors
 from attn_export.sources.hub.blocks import Head, dense
 from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_runtime.manifest import BATCH, SEQ, Task, TensorSpec
+from attn_runtime.bundle.signature import BATCH, SEQ, TensorSpec
+from attn_runtime.bundle.task import Classification, Embedding
 
 _HEADLESS = ("", "MaskedLM", "PreTraining", "MaskedImageModeling")  # training heads, which nobody deploys
 _POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
@@ -37,13 +38,10 @@ def classifier(
         return {"logits": x}
 
     count, per_token = layers[-1].units, checkpoint.head == "TokenClassification"
-    several = (
-        {"multi_label": True} if checkpoint.config.get("problem_type") == "multi_label_classification" else {}
-    )
+    several = count == 1 or checkpoint.config.get("problem_type") == "multi_label_classification"
+    task = Classification("logits", checkpoint.labels(count), scoring="sigmoid" if several else "softmax")
     spec = TensorSpec("logits", "float32", (BATCH, SEQ, count) if per_token else (BATCH, count))
-    return Head(
-        (spec,), layers, run, Task("classification", "logits", checkpoint.labels(count), several), not pool
-    )
+    return Head((spec,), layers, run, task, not pool)
 
 
 def text_head(
@@ -104,4 +102,4 @@ def _sentence_embedding(checkpoint: Checkpoint, width: int) -> Head:
         return {"embedding": tf.math.l2_normalize(pooled, -1) if "Normalize" in modules else pooled}
 
     spec = TensorSpec("embedding", "float32", (BATCH, width))
-    return Head((spec,), [], run, Task("embedding", spec.name), first_token_only=mode == "cls")
+    return Head((spec,), [], run, Embedding(spec.name), first_token_only=mode == "cls")

@@ -10,17 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.data.reading import Data
+from attn_export.model.original import Original, Tensor, Tensors, TextReader
 from attn_export.options import TEXT_LENGTHS, Options
-from attn_export.original import Original, Tensor, Tensors, TextReader
 from attn_export.sources import single_layer
-from attn_export.sources.hub import bert, dinov2, distilbert, roberta, text, vit, whisper
+from attn_export.sources.hub import text
 from attn_export.sources.hub.blocks import Block, Family, Parts, Stem, norm
 from attn_export.sources.hub.checkpoint import Checkpoint, opened
+from attn_export.sources.hub.families import bert, dinov2, distilbert, roberta, vit, whisper
 from attn_export.sources.hub.stems import MASK
+from attn_export.sources.lengths import text_axis
 from attn_export.sources.naming import choose_layer, stem_of
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.signature import Axis, Signature
+from attn_runtime.bundle.task import Text
 from attn_runtime.errors import AttnError
-from attn_runtime.manifest import Signature
 
 FAMILIES = {
     "bert": bert.describe,
@@ -52,22 +55,23 @@ def _through(stem: Stem, blocks: Sequence[Block], inputs: Tensors) -> Tensor:
     return x
 
 
-def _lengths(checkpoint: Checkpoint, stem: Stem, wanted: tuple[int, ...]) -> tuple[int, ...]:
+def _axes(checkpoint: Checkpoint, stem: Stem, options: Options) -> tuple[Axis, ...]:
+    wanted = options.lengths
     if not stem.max_length:
         if wanted:
             raise AttnError(
                 f"--seq-len does not apply: {checkpoint.name} takes {stem.inputs[0].shape_text()}."
             )
-        return (0,)
+        return ()
     if wanted and wanted[-1] > stem.max_length:
         raise AttnError(f"--seq-len is {wanted[-1]}; {checkpoint.name} has only {stem.max_length} positions.")
-    return wanted or tuple(sorted({min(length, stem.max_length) for length in TEXT_LENGTHS}))
+    return (text_axis(options, stem.max_length),)
 
 
 def _whole(checkpoint: Checkpoint, family: Family, options: Options) -> Original:
     options.require_whole_model()
     stack, stem, head = family.stack, family.stem(), family.head()
-    lengths, is_text = _lengths(checkpoint, stem, options.lengths), bool(stem.max_length)
+    axes, is_text = _axes(checkpoint, stem, options), bool(stem.max_length)
     blocks = [
         Block(checkpoint, stack, index, head.first_token_only and index == stack.count - 1)
         for index in range(stack.count)
@@ -85,12 +89,12 @@ def _whole(checkpoint: Checkpoint, family: Family, options: Options) -> Original
         f"width {stack.width}",
         Parts([*stem.layers, *blocks, *final, *head.layers]),
         forward,
-        Signature(stem.inputs, head.outputs, options.batch or 1, lengths, is_text, MASK if is_text else None),
-        task=replace(head.task, preprocessing=stem.preprocessing | head.task.preprocessing),
+        Signature(stem.inputs, head.outputs, options.batch or 1, axes),
+        task=replace(head.task, preprocessor=Text() if tokenizer else stem.preprocessor),
         notes=("The checkpoint has no tokenizer.json or vocab.txt, so the bundle takes ids only.",)
         * (is_text and not tokenizer),
         tokenizer=tokenizer,
-        read_text=partial(text.one_per_line, tokenizer, lengths[-1]) if tokenizer else None,
+        read_text=partial(text.one_per_line, tokenizer, axes[0].lengths[-1]) if tokenizer else None,
     )
 
 
@@ -118,7 +122,7 @@ def _layer_inputs(
     tokenizer, stem = text.tokenizer_of(checkpoint), family.stem()
     if not (tokenizer and stem.max_length):
         return None
-    length = _lengths(checkpoint, stem, signature.lengths)[-1]
+    length = _axes(checkpoint, stem, Options(seq_len=signature.lengths))[0].lengths[-1]
     *before, own = (Block(checkpoint, family.stack, number) for number in range(index + 1))
 
     def read(lines: Iterable[str], notes: list[str]) -> Iterator[Arrays]:

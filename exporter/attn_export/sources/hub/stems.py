@@ -8,13 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from attn_export.layer import fill_dense
-from attn_export.original import Tensor, Tensors
+from attn_export.model.original import Tensor, Tensors
+from attn_export.model.self_attention import fill_dense
+from attn_export.quantize.weights import Linear
 from attn_export.sources.hub.blocks import Stack, Stem, filled, norm
 from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.weights import Linear
 from attn_runtime.arrays import Array
-from attn_runtime.manifest import BATCH, SEQ, TensorSpec
+from attn_runtime.bundle.signature import BATCH, SEQ, Role, TensorSpec
+from attn_runtime.bundle.task import Images
 
 MASK = "attention_mask"
 
@@ -29,14 +30,14 @@ def text_stem(checkpoint: Checkpoint, stack: Stack, first_position: int = 0) -> 
     positions = tensors.get("embeddings.position_embeddings.weight", None, width)[first_position:]
     normalize = norm(checkpoint, "embeddings.LayerNorm", "embedding_norm", stack)
     inputs = [
-        TensorSpec("input_ids", "int32", (BATCH, SEQ), len(table)),
-        TensorSpec(MASK, "int32", (BATCH, SEQ), 2, 1),
+        TensorSpec("input_ids", "int32", (BATCH, SEQ), len(table), role=Role.TOKENS),
+        TensorSpec(MASK, "int32", (BATCH, SEQ), 2, 1, Role.MASK),
     ]
     segments = np.zeros((1, width), np.float32)
     if "embeddings.token_type_embeddings.weight" in tensors:
         segments = tensors.get("embeddings.token_type_embeddings.weight", None, width)
     if len(segments) > 1 and not checkpoint.json("modules.json"):  # sentence encoders never see pairs
-        inputs.append(TensorSpec("token_type_ids", "int32", (BATCH, SEQ), len(segments), 0))
+        inputs.append(TensorSpec("token_type_ids", "int32", (BATCH, SEQ), len(segments), 0, Role.SEGMENTS))
 
     def run(given: Tensors) -> Tensor:
         added = positions[: given["input_ids"].shape[1]] + segments[0]
@@ -75,6 +76,6 @@ def image_stem(checkpoint: Checkpoint, stack: Stack, size: int, place: Callable[
     steps = {
         "input": f"RGB images as float32 [batch, {channels}, {size}, {size}], prepared as these fields say"
     }
-    spec = TensorSpec("pixel_values", "float32", (BATCH, channels, size, size))
+    spec = TensorSpec("pixel_values", "float32", (BATCH, channels, size, size), role=Role.PIXELS)
     defaults = {"rescale_factor": 1 / 255} if stated.get("do_rescale", True) else {}
-    return Stem((spec,), [project], run, preprocessing=steps | defaults | stated)
+    return Stem((spec,), [project], run, preprocessor=Images(steps | defaults | stated))

@@ -10,7 +10,7 @@ import numpy as np
 from attn_export.sources.hub.checkpoint import Checkpoint
 from attn_runtime.arrays import MAX_LINE_CHARACTERS, Arrays
 from attn_runtime.errors import AttnError
-from attn_runtime.text import Tokenizer
+from attn_runtime.tasks.tokenizer import Tokenizer
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> str | None:

@@ -1,0 +1,1 @@
+"""Raspberry Pis: the checker that runs on one, and their user space under qemu."""

@@ -1,0 +1,122 @@
+"""Run Python, and a bundle's check, on an emulated Pi."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from attn_export.boards import sysroot
+from attn_export.boards.checker import checker_bytes
+from attn_export.boards.systems import BOARDS, SYSTEMS, System
+from attn_runtime.bundle.folder import Bundle
+from attn_runtime.device import child
+from attn_runtime.errors import BAD_INPUT, INTERNAL_ERROR, AttnError
+from attn_runtime.interpreters import runtimes
+from attn_runtime.verify.checking import CheckResult
+from attn_runtime.verify.parity import Parity
+
+
+def requirements_for(runtime: str, system: System) -> list[str]:
+    return [runtime] if system.is_32_bit else shlex.split(runtimes.pip_arguments(runtime))
+
+
+@contextmanager
+def guest_python(
+    board_name: str, system_name: str, requirements: Sequence[str], qemu: Sequence[str] = ()
+) -> Iterator[Path]:
+    """A script that stands for the Pi's `python3`, with these packages installed."""
+    board, system = BOARDS[board_name], SYSTEMS[system_name]
+    qemu = qemu or [sysroot.require_program("qemu-arm-static" if system.is_32_bit else "qemu-aarch64-static")]
+    root, site = sysroot.root_of(system), sysroot.site_of(system, requirements)
+    with tempfile.TemporaryDirectory() as scratch:
+        prefix, script = Path(scratch) / "prefix", Path(scratch) / "python3"
+        sysroot.describe_board(prefix, board, system)
+        for name in ("lib", "usr", "etc"):
+            (prefix / name).symlink_to(root / name if (root / name).exists() else root / "usr" / name)
+        libraries = ":".join(
+            str(path) for name in ("blas", "lapack") for path in root.glob(f"usr/lib/*/{name}")
+        )
+        variables = {
+            "PYTHONHOME": root / "usr",
+            "PYTHONPATH": f"{site}:{root}/usr/lib/python3/dist-packages",
+            "PYTHONNOUSERSITE": 1,
+            "LD_LIBRARY_PATH": libraries,
+            "XDG_CACHE_HOME": scratch,
+        }
+        command = ["env", "-i", *(f"{name}={value}" for name, value in variables.items()), *qemu]
+        # With -0 the script is sys.executable, so the guest's own child processes are emulated too.
+        command += [
+            "-cpu",
+            "cortex-a7" if system.is_32_bit else board.cpu,
+            "-L",
+            str(prefix),
+            "-0",
+            str(script),
+        ]
+        command.append(f"{root}/usr/bin/python{system.python}")
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        script.chmod(0o700)
+        yield script
+
+
+def check_emulated(
+    path: Path, board: str, system_name: str, runtime: str | None, variant: str | None
+) -> list[CheckResult]:
+    """Check the bundle on one interpreter, or on each that suits both it and the system."""
+    chosen, system = Bundle.open(path).manifest.variant(variant), SYSTEMS[system_name]
+    usable = [name for name in chosen.runtimes if name in system.runtimes and runtime in (None, name)]
+    if not usable:
+        raise AttnError(
+            f"{chosen.file} needs {' or '.join(chosen.runtimes)}; "
+            f"{system.title} has {', '.join(system.runtimes)}"
+            f"{f', and --runtime is {runtime}' if runtime else ''}. Choose another --os or --runtime."
+        )
+    results = []
+    for name in usable:
+        with guest_python(board, system_name, requirements_for(name, system)) as python:
+            # The checker is built afresh: the one in the bundle is code, and may come from anyone.
+            checker = python.with_name("check.pyz")
+            checker.write_bytes(checker_bytes())
+            command = [
+                python,
+                checker,
+                "check",
+                path.absolute(),
+                "--json",
+                "--runtime",
+                name,
+                "--variant",
+                chosen.name,
+            ]
+            process = subprocess.run(
+                [str(word) for word in command], capture_output=True, text=True, check=False
+            )
+        if process.returncode in (BAD_INPUT, INTERNAL_ERROR):
+            raise AttnError(f"on the emulated {BOARDS[board].title}: {child.cause_of_death(process)}")
+        if process.stdout:
+            fields = json.loads(process.stdout)
+            fields |= {
+                "parity": Parity.from_dict(fields["parity"]),
+                "core": f"emulated {fields['core']}, {system.title}",
+            }
+            results.append(CheckResult(**fields))
+        else:
+            crash = Parity(failures=(f"the interpreter crashed ({child.cause_of_death(process)})",))
+            results.append(
+                CheckResult(
+                    False,
+                    chosen.name,
+                    name,
+                    f"emulated {BOARDS[board].title}",
+                    chosen.min_snr,
+                    "none",
+                    crash,
+                    {},
+                )
+            )
+    return results

@@ -1,0 +1,77 @@
+"""Put verified model files together with what checks them on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from attn_export.boards.checker import checker_bytes
+from attn_export.bundle.draft import Candidate, Draft
+from attn_export.bundle.stored import choices_of_samples, stored_cases
+from attn_export.bundle.verification import replay, roles_of
+from attn_export.planning.diagnostics import attention_maps, site_errors
+from attn_export.quantize.plan import Plan
+from attn_runtime import inputs
+from attn_runtime.arrays import Arrays, npz_bytes
+from attn_runtime.bundle import vectors
+from attn_runtime.bundle.manifest import CHECKER_FILE, DIAGNOSTICS_FILE, VECTORS_FILE
+from attn_runtime.errors import AttnError
+from attn_runtime.verify.measures import MAX_DB
+from attn_runtime.verify.parity import Parity
+
+TELLING_DB = 12.0  # on samples that the host gets less right than this, a wrong kernel could hide
+
+
+def _clarity(parity: Parity, min_snr: float) -> float:
+    """How far above TELLING_DB, or a lower threshold, the file is on some samples."""
+    if "comparable" in parity.margins or not parity.margins:
+        raise AttnError(parity.failures[0])
+    kept = [db for rule, db in parity.margins.items() if rule.endswith(("/all", "/equal"))]
+    varies = any(one.variation_snr_db is not None for one in parity.outputs.values()) or parity.agreement
+    return min(kept) + max(min_snr - TELLING_DB, 0) - MAX_DB * (not varies)
+
+
+def _recorded(draft: Draft, files: Sequence[Candidate]) -> dict[str, list[Arrays]]:
+    """The stored samples, with the original's answers and each file's on this computer."""
+    levels = {name: ends for one in files for name, ends in one.variant.levels.items()}
+    tried: list[tuple[float, dict[str, list[Arrays]]]] = []
+    for samples in choices_of_samples(draft):
+        try:
+            cases = stored_cases(draft, samples, levels)
+            found = {
+                one.recipe.name: replay("record", draft, one.variant, one.content, cases) for one in files
+            }
+            clarity = min(_clarity(found[one.recipe.name][0], one.recipe.min_snr) for one in files)
+        except AttnError as error:
+            problem = error
+            continue
+        tried.append((clarity, roles_of(cases) | {name: answers for name, (_, answers) in found.items()}))
+        if clarity >= 0:
+            break
+    if not tried:
+        raise AttnError(
+            f"the model cannot run on made-up inputs, which the bundle needs for its check: {problem}. "
+            "Add --keep-samples to store a few of your own instead."
+        )
+    return max(tried, key=lambda pair: pair[0])[1]
+
+
+def assemble(draft: Draft, files: Sequence[Candidate]) -> dict[str, bytes]:
+    """Every file of the bundle, by name."""
+    recorded, default = _recorded(draft, files), files[0]
+    variants = [replace(one.variant, file=draft.file_name(files, one)) for one in files]
+    maps: Arrays = {}
+    if isinstance(default.plan, Plan):
+        errors = site_errors(
+            draft.survey, draft.unrounded, default.recipe, default.plan, draft.split.held_out[0]
+        )
+        variants[0] = replace(variants[0], site_snr=errors)
+        # Attention maps could give a sample away, so they show a stored one.
+        maps = attention_maps(draft.survey, default.plan, inputs.take_rows(recorded[vectors.INPUT][0], [0]))
+    models = {variant.file: one.content for variant, one in zip(variants, files, strict=True)}
+    extras = {
+        VECTORS_FILE: vectors.pack(recorded),
+        DIAGNOSTICS_FILE: npz_bytes(maps),
+        CHECKER_FILE: checker_bytes(),
+    }
+    return draft.contents(variants, models | extras)

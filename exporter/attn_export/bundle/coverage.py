@@ -1,0 +1,72 @@
+"""How much of a file is really quantized, and what is left."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from attn_export.formats.model_file import ModelFile
+from attn_export.quantize.integer_layer import IntegerLayer
+from attn_export.quantize.plan import Plan
+
+if TYPE_CHECKING:
+    from attn_export.sites.survey import Survey
+
+LEFTOVERS, NAMES = 4, 3
+MIN_SHARE = 0.005
+
+
+@dataclass(frozen=True)
+class Leftover:
+    layers: tuple[str, ...]  # the costliest first
+    bytes: float  # shares, as in `Coverage`
+    multiply_adds: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    bytes: float  # the share of the file that is integer weights, read back from it
+    multiply_adds: float  # the share, in the longest graph, that is done in integers
+    leftovers: tuple[Leftover, ...]  # the largest first
+
+
+def coverage_of(survey: Survey, plan: Plan | IntegerLayer, model: ModelFile) -> Coverage:
+    types, sizes = model.site_types(), model.site_bytes()
+    integers = {name for name, kind in types.items() if kind.startswith("int")}
+    in_bytes = sum(sizes[name] for name in integers) / model.bytes
+    if isinstance(plan, IntegerLayer):
+        return Coverage(in_bytes, 1.0, ())
+    work = sum(cost.multiply_adds for cost in survey.costs) or 1
+    by_reason: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
+    for cost in survey.costs:
+        if reason := cost.reason or plan.floats.get(cost.name):
+            size = cost.bytes if cost.reason else sizes.get(cost.name, 0)
+            by_reason[reason].append((min(size / model.bytes, 1), cost.multiply_adds / work, cost.name))
+    leftovers = [
+        Leftover(
+            tuple(name for *_, name in sorted(parts, key=lambda part: -max(part[:2]))),
+            min(sum(part[0] for part in parts), 1),
+            sum(part[1] for part in parts),
+            reason,
+        )
+        for reason, parts in by_reason.items()
+    ]
+    in_work = max(1 - sum(one.multiply_adds for one in leftovers), 0) * any(
+        one.multiply_adds for one in survey.costs
+    )
+    large = [one for one in leftovers if max(one.bytes, one.multiply_adds) >= MIN_SHARE]
+    large.sort(key=lambda one: -max(one.bytes, one.multiply_adds))
+    return Coverage(in_bytes, in_work, tuple(large[:LEFTOVERS]))
+
+
+def coverage_lines(coverage: Coverage, kind: str) -> list[str]:
+    lines = [f"{kind}: {coverage.bytes:.0%} of the bytes, {coverage.multiply_adds:.0%} of the multiply-adds"]
+    for one in coverage.leftovers:
+        more = f" and {len(one.layers) - NAMES} more" * (len(one.layers) > NAMES)
+        lines.append(
+            f"float: {one.bytes:.0%} of the bytes, {one.multiply_adds:.0%} of the multiply-adds, "
+            f"in {', '.join(one.layers[:NAMES])}{more}: {one.reason}"
+        )
+    return lines

@@ -1,0 +1,103 @@
+"""What an export found, as data and as text."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from attn_export.bundle.coverage import Coverage, coverage_lines
+from attn_runtime.bundle.manifest import CHECKER_FILE
+from attn_runtime.commands import display
+from attn_runtime.errors import FAILED, AttnError
+from attn_runtime.interpreters import runtimes
+from attn_runtime.verify.parity import Parity
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    name: str
+    file: str
+    bytes: int
+    runtimes: tuple[str, ...]
+    min_snr: float
+    parity: Parity
+    sites: dict[str, str]  # site -> the type of its weights, read back from the file
+    float_sites: tuple[str, ...]  # kept in float to reach `min_snr`
+    coverage: Coverage
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    passed: bool
+    bundle: Path
+    source: str
+    samples_origin: str
+    calibration_samples: int
+    holds_samples: bool  # the bundle holds some of the user's
+    takes_text: bool
+    models: tuple[ModelResult, ...]  # the default first
+    notes: tuple[str, ...]
+
+    @property
+    def parity(self) -> Parity:
+        return self.models[0].parity
+
+
+class ParityError(AttnError):
+    """The converted model does not match the original. Nothing was published."""
+
+    exit_status = FAILED
+
+    def __init__(self, result: ExportResult) -> None:
+        failures = "; ".join(failure for model in result.models for failure in model.parity.failures)
+        advice = "" if result.samples_origin == "user" else "give typical inputs with --calibration, "
+        super().__init__(
+            f"parity failed, so nothing was written: {failures}. To go on, {advice}choose a wider "
+            "precision, or lower --min-snr if you can accept this error."
+        )
+        self.result = result
+
+
+def sites_text(sites: dict[str, str]) -> str:
+    counts = Counter(sites.values())
+    if len(sites) <= 4:
+        return (
+            "; ".join(f"{kind}: {', '.join(one for one in sites if sites[one] == kind)}" for kind in counts)
+            or "none"
+        )
+    return ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+
+
+def _model_text(model: ModelResult, origin: str) -> str:
+    lines = [
+        f"{'PASS' if model.parity.passed else 'FAIL'}  {model.file}, {model.name}, "
+        f"{model.bytes / 1e6:.2f} MB: "
+        f"{model.parity.samples} held-out samples ({origin}), threshold {model.min_snr:g} dB",
+        display.parity_text(model.parity),
+    ]
+    kinds = sorted({kind for kind in model.sites.values() if kind in ("int4", "int8")})
+    lines += [f"  {line}" for line in coverage_lines(model.coverage, " and ".join(kinds)) if kinds]
+    if model.float_sites:
+        lines.append(f"  kept in float to reach the threshold: {', '.join(model.float_sites)}")
+    return "\n".join(lines)
+
+
+def result_text(result: ExportResult) -> str:
+    lines = [result.source, *(_model_text(model, result.samples_origin) for model in result.models)]
+    if result.calibration_samples:
+        lines.append(f"Calibrated on {result.calibration_samples} other samples.")
+    if result.passed and result.holds_samples:
+        lines.append("The bundle holds a few of your samples, as --keep-samples asks.")
+    lines += [f"Note: {note}" for note in result.notes]
+    if result.passed:
+        name = shlex.quote(result.bundle.name)
+        packages = runtimes.pip_arguments(result.models[0].runtimes[0]) + " tokenizers" * result.takes_text
+        lines += [
+            f"\nWrote {result.bundle}. Copy that folder to the Pi, and there:",
+            f"  python3 -m venv ~/attn && . ~/attn/bin/activate && pip install {packages}",
+            f"  python3 {name}/{CHECKER_FILE}          # parity; `doctor` helps if the install fails",
+            f"  python3 {name}/{CHECKER_FILE} {'tune' if result.models[1:] else 'bench'}",
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The commands that start from a finished bundle."""

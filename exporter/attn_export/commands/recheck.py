@@ -1,0 +1,85 @@
+"""Build a bundle's original again, to compare the two on new data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from attn_export.bundle.provenance import recorded_options, recorded_source
+from attn_export.data.reading import Data, open_data
+from attn_export.options import CustomObjects
+from attn_export.sources.naming import kind_of
+from attn_runtime.bundle import vectors
+from attn_runtime.bundle.folder import Bundle
+from attn_runtime.bundle.signature import Signature
+from attn_runtime.errors import AttnError
+from attn_runtime.model import load
+from attn_runtime.verify.checking import CheckResult
+from attn_runtime.verify.parity import Case, compare
+
+if TYPE_CHECKING:
+    from attn_export.sites.survey import Survey
+
+SAME_ORIGINAL_DB = 70.0
+
+
+def _interface(signature: Signature) -> list[tuple[str, str, tuple[Any, ...]]]:
+    return [(spec.name, spec.dtype, spec.shape) for spec in (*signature.inputs, *signature.outputs)]
+
+
+@contextmanager
+def rebuilt(
+    bundle: Bundle, source: Any, custom_objects: CustomObjects, data: Data | None
+) -> Iterator[Survey]:
+    """The bundle's original, proved to be the same by its recorded answers."""
+    source = recorded_source(bundle) if source is None else source
+    from attn_export.data.samples import in_batches
+    from attn_export.model.shadowing import borrowed
+    from attn_export.sites.survey import take_survey
+    from attn_export.sources.opening import open_source
+
+    recorded, signature = vectors.read(bundle), bundle.manifest.signature
+    example = Data("the bundle's vectors", recorded[vectors.INPUT][-1], iter(()))
+    vouched = kind_of(source) == "keras" and bundle.manifest.source.options.get("standard_attention", False)
+    options = recorded_options(bundle, custom_objects=custom_objects, standard_attention=vouched)
+    with borrowed(source):
+        original = open_source(source, options, data if data and data.is_text else example)
+        if _interface(original.signature) == _interface(signature):
+            # The bundle says which lengths the file takes; the comparison is to show whether it is right.
+            survey = take_survey(replace(original, signature=signature))
+            forward = original.judge or original.forward
+            cases = map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL])
+            pairs = ((case, in_batches(survey.original, forward, case.inputs)) for case in cases)
+            if compare(signature, original.task, pairs, SAME_ORIGINAL_DB, allowances={}).passed:
+                yield survey
+                return
+    raise AttnError(
+        f"the source does not give the answers recorded in {bundle.path}, "
+        "so it has changed since the export. Name the original with --source, or export again."
+    )
+
+
+def check_data(
+    bundle: str | os.PathLike[str],
+    data: Any,
+    *,
+    source: Any = None,
+    custom_objects: CustomObjects = None,
+    runtime: str | None = None,
+    threads: int | None = None,
+    variant: str | None = None,
+) -> CheckResult:
+    """Compare a bundle with its original on `data`. Each gets every sample just as it is."""
+    model, opened = load(bundle, runtime=runtime, threads=threads, variant=variant), open_data(data)
+    notes: list[str] = []
+    with rebuilt(model.bundle, source, custom_objects, opened) as survey:
+        from attn_export.data.samples import batches_of, samples_of
+
+        original = survey.original
+        batches = batches_of(samples_of(opened, original, notes), original)
+        pairs = ((Case(batch, original.expected(batch)), model.run(batch)) for batch in batches)
+        parity = compare(model.signature, model.task, pairs, model.variant.min_snr)
+    return CheckResult.of(model, "; ".join([opened.label, *notes]), parity, {})

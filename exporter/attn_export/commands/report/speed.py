@@ -1,0 +1,89 @@
+"""Latencies for the report: this computer's, beside float, and those brought from devices."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from attn_export.commands.recheck import rebuilt
+from attn_export.options import CustomObjects
+from attn_export.planning.recipe import Recipe
+from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES, Bundle
+from attn_runtime.commands import timing
+from attn_runtime.errors import AttnError, first_line
+from attn_runtime.interpreters.calling import open_interpreter
+from attn_runtime.model import Model
+
+SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Timed:
+    name: str
+    where: str
+    megabytes: float
+    latencies: tuple[timing.Latency, ...]
+    emulated: bool = False
+
+
+def timed_here(model: Model, source: Any, custom_objects: CustomObjects) -> tuple[list[Timed], str | None]:
+    """Every variant and the float model, on one thread; and why float is missing, if it is."""
+    bundle, where = model.bundle, f"this computer, {model.runtime}, 1 thread"
+    rows = [
+        Timed(
+            one.name,
+            where,
+            _megabytes(bundle, one.file),
+            timing.time_model(Model(bundle, one, None, 1), SECONDS),
+        )
+        for one in bundle.manifest.variants
+    ]
+    if any(row.name == "float32" for row in rows):
+        return rows, None
+    try:
+        content = _float_file(bundle, source, custom_objects)
+    except AttnError as error:
+        return rows, str(error)
+    interpreter = open_interpreter(model.runtime, content, 1)
+    latencies = timing.time_calls(
+        bundle, lambda feed, graph: interpreter(model.signature.graph_name(graph), feed), SECONDS
+    )
+    return [*rows, Timed("float32, for comparison", where, len(content) / 1e6, latencies)], None
+
+
+def _megabytes(bundle: Bundle, file: str) -> float:
+    return (bundle.path / file).stat().st_size / 1e6
+
+
+def _float_file(bundle: Bundle, source: Any, custom_objects: CustomObjects) -> bytes:
+    with rebuilt(bundle, source, custom_objects, None) as survey:
+        from attn_export.formats.converting import convert
+        from attn_export.planning.planner import draft_plan, make_plan
+
+        plan = make_plan(draft_plan(survey, {}), Recipe("float32", "float32", 0))
+        return convert(bundle.manifest.format, survey, plan)
+
+
+def timed_elsewhere(bundle: Bundle, file: str | os.PathLike[str]) -> Timed:
+    """Read what `bench --json` printed on a device."""
+    try:
+        if Path(file).stat().st_size > MAX_MANIFEST_BYTES:
+            raise ValueError("it is too large")
+        fields = json.loads(Path(file).read_bytes())
+        result = timing.BenchResult(**fields)
+        numbers: list[Any] = [{key: float(one[key]) for key in one} for one in fields["latencies"]]
+        latencies = tuple(timing.Latency(**one) for one in numbers)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise AttnError(
+            f"{file} is not the output of `bench --json` ({first_line(error)}). Save that again."
+        ) from None
+    for variant in bundle.manifest.variants:
+        if bundle.manifest.files[variant.file] == result.model_sha256:
+            where = f"{result.board}, {result.core}, {result.runtime}, {result.threads} thread(s)"
+            return Timed(variant.name, where, _megabytes(bundle, variant.file), latencies, result.emulated)
+    raise AttnError(
+        f"{file} was measured on another model file than this bundle's. Run `bench --json` on it again."
+    )

@@ -1,0 +1,108 @@
+"""Spell planned operations with onnxruntime's fused kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+import tensorflow as tf
+from onnx import TensorProto
+
+from attn_export.formats.onnx.graph import Graph, Value, int8_weights
+from attn_export.formats.stand_ins import StandInDialect, pack_nibbles
+from attn_export.model import scores
+from attn_export.model.original import Tensor
+from attn_export.quantize.plan import Projection
+from attn_export.sites.dialect import Operand
+
+INT4_BLOCK = 128
+MAX_FUSED_MASKED_ROWS = 4  # each masked row is a call of its own
+
+
+class OnnxDialect(StandInDialect):
+    def multiply(self, x: Tensor, projection: Projection) -> Tensor:
+        weights = projection.weights
+
+        def spell(graph: Graph, source: Value) -> Value:
+            if weights.scales is None:
+                kernel = graph.constant(weights.values, weights.site)
+                if weights.values.dtype != np.float32:
+                    kernel = graph.node("Cast", kernel, to=TensorProto.FLOAT)  # folded when the model loads
+                y = graph.node("MatMul", source, kernel)
+            elif weights.bits == 4:
+                y = _int4_product(graph, source, projection)
+            else:
+                values, step, zero = _quantize_tokens(graph, source, x.shape)
+                kernel, scales, kernel_zero = int8_weights(graph, weights)
+                y = graph.node(
+                    "com.microsoft.MatMulIntegerToFloat", values, kernel, step, scales, zero, kernel_zero
+                )
+            return graph.node("Add", y, graph.constant(projection.bias)) if projection.bias.any() else y
+
+        return self.stand_in(spell, [x], [*x.shape[:-1], weights.values.shape[1]])
+
+    def attend(
+        self, operands: Sequence[Operand], heads: int, mask: scores.Mask, whole: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        # Here three products over one quantized input are faster than one product and a split.
+        parts = []
+        for operand in operands:
+            x = self.condition(operand.x, operand.projection, operand.keep)
+            edges = pairwise(accumulate(operand.widths, initial=0))
+            parts += [self.multiply(x, operand.projection.columns(slice(*edge))) for edge in edges]
+        query, key, value = (scores.split_heads(part, heads) for part in parts)
+        too_many_rows = mask.keys is not None and query.shape[0] > MAX_FUSED_MASKED_ROWS
+        if whole or mask.causal or mask.pairs is not None or too_many_rows:
+            context, weights = scores.attend(query, key, value, mask, whole)
+            return scores.join_heads(context), weights, value
+        if mask.keys is None:
+            return self._fused_attention(parts, heads), None, value
+        rows = [[tensor[row : row + 1] for tensor in (*parts, mask.keys)] for row in range(query.shape[0])]
+        return tf.concat([self._fused_attention(row, heads) for row in rows], 0), None, value
+
+    def _fused_attention(self, inputs: Sequence[Tensor], heads: int) -> Tensor:
+        """Q, K and V, and perhaps the key mask of a single row."""
+
+        def spell(graph: Graph, query: Value, key: Value, value: Value, keep: Value | None = None) -> Value:
+            if keep:
+                # A mask would take the kernel off its tiled path, so padded keys are dropped instead.
+                # A row with no real key keeps them all.
+                kept = graph.node("Equal", keep, graph.node("ReduceMax", keep))
+                indices = graph.reshape(graph.node("NonZero", graph.reshape(kept, [-1])), [-1])
+                key, value = (graph.node("Gather", tensor, indices, axis=1) for tensor in (key, value))
+            return graph.node(
+                "com.microsoft.MultiHeadAttention", query, key, value, num_heads=heads, scale=1.0
+            )
+
+        return self.stand_in(spell, inputs, [*inputs[0].shape[:2], inputs[2].shape[2]])
+
+    def gelu(self, x: Tensor, exact: bool) -> Tensor:
+        kind = "com.microsoft.Gelu" if exact else "com.microsoft.FastGelu"
+        return self.stand_in(lambda graph, source: graph.node(kind, source), [x], x.shape)
+
+
+def _quantize_tokens(graph: Graph, x: Value, shape: Sequence[int]) -> list[Value]:
+    """uint8 values, a scale per token and the zero point. DynamicQuantizeLinear would couple all tokens."""
+    peak = graph.node("ReduceMax", graph.node("Abs", x), axes=[-1])
+    step = graph.node("Mul", peak, graph.constant(np.float32(1 / 127)))
+    step = graph.node("Add", step, graph.constant(np.float32(1e-30)))
+    tokens = int(np.prod(shape[:-1]))
+    zeros = graph.constant(np.full(tokens, 128, np.uint8))
+    flat = graph.node(
+        "QuantizeLinear", graph.reshape(x, [tokens, -1]), graph.reshape(step, [-1]), zeros, axis=0
+    )
+    return [graph.reshape(flat, shape), step, graph.constant(np.uint8(128))]
+
+
+def _int4_product(graph: Graph, x: Value, projection: Projection) -> Value:
+    weights = projection.weights
+    inputs, outputs = weights.values.shape
+    blocks = -(-inputs // INT4_BLOCK)
+    unsigned = np.pad(weights.values.T, ((0, 0), (0, blocks * INT4_BLOCK - inputs))) + 8
+    kernel = graph.constant(pack_nibbles(unsigned).reshape(outputs, blocks, -1), weights.site)
+    # The operator wants a scale per block. Storing one per column and tiling it at load time is smaller.
+    column = graph.constant(np.reshape(np.asarray(weights.scales), (-1, 1)))
+    scales = graph.reshape(graph.node("Tile", column, graph.constant(np.array([1, blocks]))), [-1])
+    sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": INT4_BLOCK}
+    return graph.node("com.microsoft.MatMulNBits", x, kernel, scales, accuracy_level=4, **sizes)

@@ -1,0 +1,104 @@
+"""Add tensors and operators to a TFLite flatbuffer."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from attn_export.formats.model_file import WEIGHTS_SUFFIX
+from attn_export.formats.stand_ins import pack_nibbles
+from attn_runtime.arrays import Array
+
+
+class Graph:
+    """One subgraph of a model. Tensors are indices."""
+
+    def __init__(self, model: Any, subgraph: Any) -> None:
+        self.model, self.subgraph = model, subgraph
+
+    def shape(self, tensor: int) -> list[int]:
+        return [int(size) for size in self.subgraph.tensors[tensor].shape]
+
+    def tensor(
+        self, shape: Sequence[int], dtype: str = "float32", scales: Any = None, zero_point: int = 0
+    ) -> int:
+        """`scales` is one number, or one for each index of the first axis."""
+        tensor = schema.TensorT()
+        tensor.shape, tensor.type = list(shape), getattr(schema.TensorType, dtype.upper())
+        if scales is not None:
+            tensor.quantization = schema.QuantizationParametersT()
+            tensor.quantization.scale = np.atleast_1d(scales).astype(np.float32)
+            tensor.quantization.zeroPoint = np.full(np.size(scales), zero_point, np.int64)
+        self.subgraph.tensors.append(tensor)
+        return len(self.subgraph.tensors) - 1
+
+    def constant(
+        self, values: Array, site: str | None = None, scales: Any = None, bits: int = 8, zero_point: int = 0
+    ) -> int:
+        index = self.tensor(values.shape, "int4" if bits == 4 else values.dtype.name, scales, zero_point)
+        buffer = schema.BufferT()
+        buffer.data = (
+            pack_nibbles(values) if bits == 4 else np.ascontiguousarray(values).view(np.uint8).ravel()
+        )
+        self.model.buffers.append(buffer)
+        self.subgraph.tensors[index].buffer = len(self.model.buffers) - 1
+        self.subgraph.tensors[index].name = site + WEIGHTS_SUFFIX if site else None
+        return index
+
+    def operator(
+        self, name: str, version: int, inputs: Sequence[int], output: int, options: str = "", **fields: Any
+    ) -> int:
+        code = schema.OperatorCodeT()
+        code.builtinCode, code.version = getattr(schema.BuiltinOperator, name), version
+        code.deprecatedBuiltinCode = min(
+            code.builtinCode, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+        )
+        self.model.operatorCodes.append(code)
+        operator = schema.OperatorT()
+        operator.opcodeIndex = len(self.model.operatorCodes) - 1
+        operator.inputs, operator.outputs = list(inputs), [output]
+        if options:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
+            operator.builtinOptions = getattr(schema, f"{options}T")(**fields)
+        self.subgraph.operators.append(operator)
+        return output
+
+
+class _Pool:
+    """A list that holds each distinct item once."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._indices: dict[Any, int] = {}
+
+    def add(self, key: Any, item: Any) -> int:
+        if key not in self._indices:
+            self._indices[key] = len(self.items)
+            self.items.append(item)
+        return self._indices[key]
+
+
+def serialize(model: Any) -> bytes:
+    """Write the model with each buffer and operator code once, and nothing that is unused."""
+    buffers, codes = _Pool(), _Pool()
+    buffers.add(None, schema.BufferT())  # by convention buffer 0 is empty
+    for subgraph in model.subgraphs:
+        for tensor in subgraph.tensors:
+            buffer = model.buffers[tensor.buffer]
+            is_empty = buffer.data is None or not len(buffer.data)
+            tensor.buffer = buffers.add(None if is_empty else hashlib.sha256(buffer.data).digest(), buffer)
+        for operator in subgraph.operators:
+            code = model.operatorCodes[operator.opcodeIndex]
+            operator.opcodeIndex = codes.add((code.builtinCode, code.version), code)
+    for entry in model.metadata or ():
+        entry.buffer = buffers.add(entry.name, model.buffers[entry.buffer])
+    model.buffers, model.operatorCodes = buffers.items, codes.items
+    model.metadataBuffer, model.description = None, "attn-export"
+    builder = flatbuffers.Builder(sum(len(buffer.data) for buffer in buffers.items[1:]) + (1 << 20))
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())

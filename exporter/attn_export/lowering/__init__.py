@@ -1,1 +1,0 @@
-"""Find the layers worth rewriting in a Keras model, and run the model with others in their place."""

@@ -1,0 +1,39 @@
+"""Every use of Keras's private API. tests/test_keras_private.py holds each to what is assumed here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+__all__ = ["get_keras_mask", "set_keras_mask"]
+
+_ATTENTION_METHODS = ("call", "_compute_attention", "_compute_attention_mask", "_masked_softmax")
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_variables(layer: Any) -> list[Any]:
+    """Those that no sublayer holds."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def takes_training(layer: Any) -> bool:
+    return bool(layer._call_has_training_arg)
+
+
+def input_structure(model: Any) -> Any:
+    """A functional or Sequential model's inputs, nested as its caller passes them."""
+    return getattr(model, "_inputs_struct", model.inputs[0])
+
+
+def built_shapes(layer: Any) -> list[Any]:
+    """The shapes of the arguments of the call that built it."""
+    return list((getattr(layer, "_build_shapes_dict", None) or {}).values())
+
+
+def computes_as(layer: Any, stock: type) -> bool:
+    """Whether an instance of a stock attention class leaves that class's maths as it is."""
+    return all(getattr(type(layer), name) is getattr(stock, name) for name in _ATTENTION_METHODS)

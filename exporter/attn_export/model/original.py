@@ -1,0 +1,59 @@
+"""What every source yields: a Keras model to export, and the answers to hold the result to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.signature import Signature
+from attn_runtime.bundle.task import Task
+from attn_runtime.errors import AttnError
+from attn_runtime.inputs import row_count, take_rows
+
+Tensor: TypeAlias = Any
+Tensors = dict[str, Tensor]
+Forward = Callable[[Tensors], Tensors]
+TextReader = Callable[[Iterable[str], list[str]], Iterator[Arrays]]  # (lines, notes to add to) -> samples
+
+
+@dataclass(frozen=True)
+class Original:
+    name: str  # for the default bundle folder
+    description: str
+    root: Any  # the Keras layer that holds every weight
+    forward: Forward  # calls `root`; this is what gets converted
+    signature: Signature
+    judge: Forward | None = None  # the user's own object, where `root` is a copy of it
+    task: Task = field(default_factory=Task)
+    notes: tuple[str, ...] = ()
+    uniform_inputs: bool = False  # synthetic samples are uniform in [0, 1) instead of standard normal
+    tokenizer: str | None = None  # the contents of tokenizer.json
+    read_text: TextReader | None = None
+    is_one_layer: bool = False  # its input is a layer's activations, not the user's own units
+    any_batch: bool = True  # False if the Keras model itself takes only `signature.batch` rows
+    rows_at_once: int = 1  # how many samples to run together; the survey sets it
+
+    def run(self, forward: Forward, inputs: Arrays) -> Arrays:
+        """Run eagerly on at most `rows_at_once` samples."""
+        rows = row_count(inputs)
+        if not self.any_batch:
+            inputs = take_rows(inputs, np.arange(self.signature.batch) % rows)
+        try:
+            outputs = forward({name: tf.constant(array) for name, array in inputs.items()})
+        except tf.errors.OpError as error:
+            raise AttnError(f"the original model fails on the samples: {keras_message(error)}") from error
+        return {name: np.asarray(tensor)[:rows] for name, tensor in outputs.items()}
+
+    def expected(self, inputs: Arrays) -> Arrays:
+        return self.run(self.judge or self.forward, inputs)
+
+
+def keras_message(error: BaseException) -> str:
+    """Keras wraps the cause in a line that names the layer and a list of its arguments."""
+    cause = str(error).split("Arguments received")[0].replace("\x1b[1m", "").replace("\x1b[0m", "")
+    return " ".join(cause.split())[:500]

@@ -1,0 +1,79 @@
+"""Run a Keras model with some layers' `call` replaced, wherever they are nested, and leave it as it was."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+
+from attn_export.model.keras_private import sublayers
+
+_ONE_AT_A_TIME = threading.RLock()  # two exports may share layers, and the converters have global state
+
+
+def walk(root: Any) -> dict[str, Any]:
+    """Every layer once, parents first, by its path of names below the root."""
+    found: dict[str, Any] = {}
+    visited: set[int] = set()
+
+    def visit(layer: Any, path: str) -> None:
+        if id(layer) in visited:
+            return
+        visited.add(id(layer))
+        while path in found:
+            path += "_"
+        found[path] = layer
+        for child in sublayers(layer):
+            visit(child, child.name if layer is root else f"{path}/{child.name}")
+
+    visit(root, root.name)
+    return found
+
+
+@contextmanager
+def borrowed(source: Any) -> Iterator[None]:
+    """Give a user's object back with the attributes that it had, whatever its `call` stores in them."""
+    with _ONE_AT_A_TIME:
+        layers = walk(source).values() if isinstance(source, keras.layers.Layer) else ()
+        saved = [(vars(layer), dict(vars(layer))) for layer in layers]
+        try:
+            yield
+        finally:
+            for attributes, before in saved:
+                attributes.update(before)
+                for name in attributes.keys() - before.keys():
+                    del attributes[name]
+
+
+def _in_one_thread(thread: int, ours: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
+
+
+@contextmanager
+def replaced(calls: Iterable[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+    """Shadow each layer's `call`, for this thread. Keras's wrapper still handles masks, casts and scopes."""
+    with ExitStack() as stack:
+        for layer, call in calls:
+            attributes = vars(layer)
+            if "call" in attributes:
+                stack.callback(attributes.__setitem__, "call", attributes["call"])
+            else:
+                stack.callback(attributes.pop, "call")
+            attributes["call"] = partial(_in_one_thread, threading.get_ident(), call, layer.call)
+        yield
+
+
+@contextmanager
+def observed(watchers: Iterable[tuple[Any, Callable[..., None]]]) -> Iterator[None]:
+    """Show each watcher its layer's arguments before the layer runs."""
+
+    def watch_then_call(watch: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watch(*args, **kwargs)
+        return call(*args, **kwargs)
+
+    with replaced([(layer, partial(watch_then_call, watch, layer.call)) for layer, watch in watchers]):
+        yield

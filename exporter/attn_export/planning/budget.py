@@ -1,0 +1,63 @@
+"""The accuracy budget: when a quantized model misses its threshold, keep the fewest sites in float."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from attn_export.data.cases import cases_of
+from attn_export.data.samples import in_batches
+from attn_export.planning.integer import plan_layer
+from attn_export.planning.planner import make_plan
+from attn_export.planning.recipe import Recipe
+from attn_export.progress import Progress
+from attn_export.quantize.integer_layer import IntegerLayer
+from attn_export.quantize.plan import Plan
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.survey import Survey
+from attn_runtime import inputs
+from attn_runtime.arrays import Arrays
+from attn_runtime.verify.parity import compare
+
+MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold, since tuning samples flatter and kernels differ
+
+
+def attempts(
+    survey: Survey, draft: Plan, recipe: Recipe, tuning: Sequence[Arrays], progress: Progress
+) -> Iterator[tuple[Recipe, Plan | IntegerLayer]]:
+    """The recipe as asked for, then ever more careful ones. Stop reading at the first that passes."""
+    original = survey.original
+    progress.say(f"Planning {recipe.name}")
+    if recipe.precision == "integer-only":
+        padded = [inputs.pad(original.signature, one, original.signature.graphs[-1]) for one in tuning]
+        yield recipe, plan_layer(draft, original.root.causal, recipe, padded)
+        return
+    first = make_plan(draft, recipe)
+    yield recipe, first
+    names = tuple(name for name in first.names if name not in first.floats)
+    if len(names) < 2:
+        return
+    cases = cases_of(tuning, original)
+
+    @cache
+    def headroom(kept: tuple[str, ...]) -> float:
+        forward = survey.lowered(make_plan(draft, replace(recipe, float_sites=kept)), Dialect())
+        pairs = ((case, in_batches(original, forward, case.inputs)) for case in cases)
+        return compare(original.signature, original.task, pairs, recipe.min_snr).headroom_db
+
+    alone = {
+        name: headroom(tuple(other for other in names if other != name))
+        for name in progress.over(names, "Ranking layers by the error that each causes")
+    }
+    ranked = tuple(sorted(names, key=alone.__getitem__))
+    count = 0
+    for margin in MARGINS_DB:
+        count = bisect_left(
+            range(len(ranked)), margin, lo=count + 1, key=lambda size: headroom(ranked[:size])
+        )
+        if count >= len(ranked):  # a file with every site in float is not what was asked for
+            return
+        careful = replace(recipe, float_sites=ranked[:count])
+        yield careful, make_plan(draft, careful)

@@ -1,0 +1,73 @@
+"""Where the error comes from, simulated on one sample, for the report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from attn_export.model.original import Tensor
+from attn_export.model.shadowing import observed
+from attn_export.planning.planner import EXACT_PASSES, make_plan
+from attn_export.planning.recipe import Recipe
+from attn_export.quantize.plan import Plan
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.kinds.attention import AttentionSite
+from attn_export.sites.site import Site, real_rows
+from attn_export.sites.survey import Survey
+from attn_runtime.arrays import Arrays
+from attn_runtime.verify.measures import decibels, energy
+
+MAP_TOKENS = 48  # maps are cropped to this many queries and keys
+MAP_HEADS = 16
+
+
+def _snr(expected: Tensor, actual: Tensor) -> float:
+    return round(decibels(energy(np.asarray(expected)), energy(np.subtract(actual, expected))), 1)
+
+
+def _one_rounded(exact: Plan, plan: Plan, site: Site) -> Iterator[tuple[str, Plan]]:
+    for name in site.names:
+        projection = plan.projections.get(name)
+        yield name, exact.updated({name: projection}) if projection else exact | Plan(tables=plan.tables)
+
+
+def site_errors(survey: Survey, draft: Plan, recipe: Recipe, plan: Plan, sample: Arrays) -> dict[str, float]:
+    """The SNR of each site's layer, with that site alone rounded."""
+    original, exact, found = survey.original, make_plan(draft, recipe, EXACT_PASSES), {}
+    mask = sample.get(original.signature.mask or "")
+
+    def measure(site: Site, *args: Any, **kwargs: Any) -> None:
+        expected = real_rows(site.output(exact, *args, **kwargs), mask)
+        for name, mixed in _one_rounded(exact, plan, site):
+            found[name] = _snr(expected, real_rows(site.output(mixed, *args, **kwargs), mask))
+
+    with observed((site.layer, partial(measure, site)) for site in survey.sites if site.names):
+        original.run(original.forward, sample)
+    return found
+
+
+def attention_maps(survey: Survey, plan: Plan, sample: Arrays) -> Arrays:
+    """heads/SITE for each attention layer; original/SITE and converted/SITE for the worst."""
+    by_head: Arrays = {}
+    maps: dict[str, Arrays] = {}
+
+    def measure(site: AttentionSite, *args: Any, **kwargs: Any) -> None:
+        call = site.call_of(*args, **kwargs)
+        real = slice(None) if call.real_queries is None else np.asarray(call.real_queries)[0] != 0
+        before = np.asarray(site.reference(call, call.inputs)[1])[0][:, real]  # [heads, queries, keys]
+        after = np.asarray(site.compute(plan, Dialect(), call, whole=True)[1])[0][:, real]
+        by_head[f"heads/{site.path}"] = np.array(list(map(_snr, before, after)), np.float32)
+        keys = before.shape[2] if call.mask.keys is None else before.shape[1]  # padding is not shown
+        crop = np.s_[:MAP_HEADS, :MAP_TOKENS, : min(keys, MAP_TOKENS)]
+        if before.size:  # the sample may be all padding
+            maps[site.path] = {"original": before[crop].copy(), "converted": after[crop].copy()}
+
+    with observed(
+        (one.layer, partial(measure, one)) for one in survey.sites if isinstance(one, AttentionSite)
+    ):
+        survey.original.run(survey.original.forward, sample)
+    worst = min(maps, key=lambda path: by_head[f"heads/{path}"].min(), default="")
+    return by_head | {f"{side}/{worst}": array for side, array in maps.get(worst, {}).items()}

@@ -1,0 +1,20 @@
+"""Choose what is not rounded. Every later pass leaves those sites alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attn_export.planning.recipe import Recipe
+from attn_export.quantize.plan import Plan
+
+RAW = "it reads the model's input, whose units only --calibration can show"
+BUDGET = "kept in float to reach the threshold"
+
+
+def keep_floats(plan: Plan, recipe: Recipe) -> Plan:
+    # One feature near 1000 beside others near 1 would take all of int8's range.
+    unknown = (name for name in sorted(plan.wiring.raw) if not plan.projections[name].moments.is_measured)
+    asked = {} if recipe.is_quantized else dict.fromkeys(plan.names, f"the precision is {recipe.precision}")
+    return replace(
+        plan, floats=asked | dict.fromkeys(recipe.float_sites, BUDGET) | dict.fromkeys(unknown, RAW)
+    )

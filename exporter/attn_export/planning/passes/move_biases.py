@@ -1,0 +1,38 @@
+"""Drop K's bias, which softmax ignores, and move V's into the output's, since attention weights sum to 1.
+
+Two additions go, and the context has less to spend its range on. V's bias stays if it cancels V's mean.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attn_export.planning.passes.centre import CANCELLED
+from attn_export.planning.recipe import Recipe
+from attn_export.quantize.plan import Heads, Plan
+
+
+def _moved(plan: Plan, path: str, heads: Heads) -> Plan:
+    for letter, name, columns in heads.places():
+        projection, output = plan.projections[name], plan.projections[heads.output]
+        offset, bias = projection.bias[columns], projection.bias.copy()
+        bias[columns] = 0
+        if letter == "k":
+            plan = plan.updated({name: replace(projection, bias=bias)})
+        elif letter == "v":
+            context = output.moments
+            if context.is_measured:
+                context = replace(context, mean=context.mean - offset)
+            if context.power.sum() <= CANCELLED * output.moments.power.sum():
+                output = replace(output, bias=output.bias + offset @ output.kernel, moments=context)
+                plan = plan.updated(
+                    {name: replace(projection, bias=bias), heads.output: output},
+                    {path: replace(heads, zero_context=heads.zero_context - offset)},
+                )
+    return plan
+
+
+def move_biases(plan: Plan, recipe: Recipe) -> Plan:
+    for path, heads in plan.attention.items():
+        plan = _moved(plan, path, heads)
+    return plan

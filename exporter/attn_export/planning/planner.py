@@ -1,0 +1,49 @@
+"""The passes that turn a draft, which holds the original's own weights, into the plan of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from operator import or_
+
+from attn_export.options import Options
+from attn_export.planning.passes.balance_heads import balance_heads
+from attn_export.planning.passes.centre import centre
+from attn_export.planning.passes.keep_floats import keep_floats
+from attn_export.planning.passes.move_biases import move_biases
+from attn_export.planning.passes.rotate import rotate
+from attn_export.planning.passes.round_weights import round_weights
+from attn_export.planning.passes.smooth import smooth
+from attn_export.planning.recipe import Recipe, candidates_for, float32_recipe
+from attn_export.quantize.plan import Plan
+from attn_export.quantize.statistics import Moments
+from attn_export.sites.survey import Survey
+
+Pass = Callable[[Plan, Recipe], Plan]
+
+EXACT_PASSES: tuple[Pass, ...] = (  # these leave the float function as it is
+    keep_floats,
+    centre,  # before the biases move, as it reads the original's
+    move_biases,
+    balance_heads,  # before smoothing, which weighs the kernels that this changes
+    smooth,
+    rotate,  # after smoothing, which needs the channels apart
+)
+PASSES = (*EXACT_PASSES, round_weights)
+
+
+def draft_plan(survey: Survey, seen: Mapping[str, Moments]) -> Plan:
+    return reduce(or_, (site.draft(seen) for site in survey.sites), Plan(wiring=survey.wiring))
+
+
+def make_plan(draft: Plan, recipe: Recipe, passes: Sequence[Pass] = PASSES) -> Plan:
+    return reduce(lambda plan, rewrite: rewrite(plan, recipe), passes, draft)
+
+
+def recipes_for(options: Options, draft: Plan) -> list[Recipe]:
+    """The recipes to try, best first. A file with nothing to round is called what it is."""
+    recipes = candidates_for(options)
+    kept = keep_floats(draft, recipes[0]).floats if recipes[0].is_quantized else {}
+    if options.precision in ("float32", "integer-only") or set(draft.names) - set(kept):
+        return recipes
+    return [float32_recipe(options)]

@@ -1,0 +1,46 @@
+"""Recipes: the few choices that decide a model file. They are data, and go into the manifest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from attn_export.options import DEFAULT_MIN_SNR, FLOAT_PRECISIONS, Options
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    precision: str
+    min_snr: float
+    rotation: int = 16  # the fewest input channels mixed together before rounding
+    limit_pairs: bool = False  # keep uint8 x int8 products from saturating on AVX2
+    half_arithmetic: bool = False  # let XNNPACK do the float work in fp16 where the core can
+    float_sites: tuple[str, ...] = ()
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision not in FLOAT_PRECISIONS
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.precision == "int4" else 8
+
+
+def float32_recipe(options: Options) -> Recipe:
+    """A float32 file in another precision's place. It is held to float32's threshold all the same."""
+    return Recipe("float32", "float32", max(options.min_snr or 0, DEFAULT_MIN_SNR["float32"]))
+
+
+def candidates_for(options: Options) -> list[Recipe]:
+    """The candidates, best first. docs/precision.md has the evidence for each choice."""
+    precision, is_onnx = options.precision, options.format == "onnx"
+    plain = Recipe(
+        precision,
+        precision,
+        options.min_snr or DEFAULT_MIN_SNR[precision],
+        rotation=32 if precision == "int4" else 16,
+        limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
+    )
+    half = replace(plain, name="int8-half", half_arithmetic=True)
+    candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]
+    return [*candidates, float32_recipe(options)] if precision == "int8" else [plain]

@@ -1,0 +1,137 @@
+"""A plan: every number that will be in the file. Rounded or not, a plan can be run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from attn_export.quantize.statistics import Moments
+from attn_export.quantize.weights import Linear
+from attn_runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A named array: floats, or integers with one scale for each index of the last axis."""
+
+    site: str
+    values: Array
+    scales: Array | None = None
+    bits: int = 8
+
+    def dequantized(self) -> Array:
+        return self.values.astype(np.float32) * (np.float32(1) if self.scales is None else self.scales)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution gathers its inputs. Each field is (height, width)."""
+
+    size: tuple[int, ...] = (1, 1)
+    strides: tuple[int, ...] = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
+    padding: str = "VALID"  # or "SAME"
+
+
+@dataclass(frozen=True)
+class Projection:
+    """y = rotate((x - centre) * gain) @ weights + bias. Integer weights get int8 activations."""
+
+    weights: Stored  # [in, out]; `in` is padded to whole rotation blocks
+    bias: Array
+    moments: Moments  # of x - centre
+    centre: Array | None = None
+    gain: Array | None = None
+    rotation: int = 1
+    window: Window | None = None
+    is_balanced: bool = False  # the producer of x has already conditioned it, at no run-time cost
+
+    @classmethod
+    def of(cls, name: str, linear: Linear, seen: Mapping[str, Moments]) -> Projection:
+        return cls(Stored(name, linear.kernel), linear.bias, seen.get(name) or Moments.unknown(linear.inputs))
+
+    @property
+    def kernel(self) -> Array:
+        return self.weights.values
+
+    def with_kernel(self, kernel: Array) -> Projection:
+        return replace(self, weights=replace(self.weights, values=kernel.astype(np.float32, copy=False)))
+
+    def columns(self, chosen: slice) -> Projection:
+        stored = self.weights
+        scales = None if stored.scales is None else stored.scales[chosen]
+        weights = replace(stored, values=stored.values[:, chosen], scales=scales)
+        return replace(self, weights=weights, bias=self.bias[chosen])
+
+
+@dataclass(frozen=True)
+class Heads:
+    """How an attention layer's projections belong together. 1/sqrt(depth) is already in Q."""
+
+    count: int
+    inputs: Mapping[str, str]  # "qkv" (or "q" and "kv", ...) -> the projection that makes those
+    widths: Mapping[str, int]  # of "q", "k" and "v"
+    output: str
+    zero_context: Array  # the context that stands for all zeros, for rows that attend to nothing
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.inputs.values(), self.output)
+
+    def places(self) -> Iterator[tuple[str, str, slice]]:
+        """For each of "q", "k" and "v": its projection's name, and its columns there."""
+        for letters, name in self.inputs.items():
+            edges = pairwise(accumulate((self.widths[letter] for letter in letters), initial=0))
+            yield from ((letter, name, slice(*edge)) for letter, edge in zip(letters, edges, strict=True))
+
+
+@dataclass(frozen=True)
+class Norm:
+    gamma: Array
+    beta: Array
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Which layer feeds which."""
+
+    feeder: Mapping[str, str] = field(default_factory=dict)  # projection -> the site whose output it reads
+    raw: frozenset[str] = frozenset()  # projections that read the model's input in the user's own units
+
+
+@dataclass(frozen=True)
+class Plan:
+    projections: Mapping[str, Projection] = field(default_factory=dict)
+    attention: Mapping[str, Heads] = field(default_factory=dict)
+    tables: Mapping[str, Stored] = field(default_factory=dict)  # [width, rows], so each row has a scale
+    norms: Mapping[str, Norm] = field(default_factory=dict)
+    wiring: Wiring = field(default_factory=Wiring)
+    floats: Mapping[str, str] = field(default_factory=dict)  # projection or table -> why it is not rounded
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The sites of the recipe, the manifest and the report."""
+        return (*self.tables, *self.projections)
+
+    @property
+    def to_round(self) -> dict[str, Projection]:
+        return {name: one for name, one in self.projections.items() if name not in self.floats}
+
+    def updated(
+        self, projections: Mapping[str, Projection], attention: Mapping[str, Heads] | None = None
+    ) -> Plan:
+        return replace(
+            self,
+            projections={**self.projections, **projections},
+            attention={**self.attention, **(attention or {})},
+        )
+
+    def __or__(self, other: Plan) -> Plan:
+        return replace(
+            self.updated(other.projections, other.attention),
+            tables={**self.tables, **other.tables},
+            norms={**self.norms, **other.norms},
+        )

@@ -1,0 +1,50 @@
+"""LayerNormalization. It is not quantized, but spelled out it is faster, and exact for constant tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from attn_export.model.original import Tensor
+from attn_export.model.tracing import Recording
+from attn_export.quantize.plan import Norm, Plan
+from attn_export.quantize.statistics import Moments
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.site import Site
+
+
+@dataclass(frozen=True)
+class NormSite(Site):
+    width: int
+    is_observed: ClassVar[bool] = False
+
+    @classmethod
+    def claim(cls, path: str, layer: Any, recording: Recording) -> Site | None:
+        if type(layer).call is not keras.layers.LayerNormalization.call:
+            return None
+        shape = recording.uses[path][0].first_input.shape
+        return (
+            cls(path, layer, shape[-1]) if layer.axis == [len(shape) - 1] and not layer.rms_scaling else None
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ()
+
+    def draft(self, seen: Mapping[str, Moments]) -> Plan:
+        layer, ones = self.layer, np.ones(self.width, np.float32)
+        gamma = ones if layer.gamma is None else np.asarray(layer.gamma)
+        return Plan(
+            norms={self.path: Norm(gamma, 0 * ones if layer.beta is None else np.asarray(layer.beta))}
+        )
+
+    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:
+        norm = plan.norms[self.path]
+        centred = inputs - tf.reduce_mean(inputs, -1, keepdims=True)
+        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + self.layer.epsilon) * norm.gamma + norm.beta

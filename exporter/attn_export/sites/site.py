@@ -1,0 +1,107 @@
+"""What every kind of site has in common."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+
+from attn_export.model.original import Tensor
+from attn_export.model.tracing import Recording, Use
+from attn_export.quantize.plan import Plan, Stored
+from attn_export.quantize.statistics import MIN_TOKENS, Moments, RunningMoments
+from attn_export.sites.dialect import Dialect
+from attn_runtime.arrays import Array
+from attn_runtime.errors import AttnError
+
+MIN_WEIGHTS = 8192  # below this, int8 saves neither time nor room worth its error
+
+
+def real_rows(x: Tensor, *masks: Tensor | None) -> Array:
+    """[..., channels] -> [tokens, channels], without the padding of the first mask that fits."""
+    array = np.asarray(x)
+    fitting = [mask for mask in masks if mask is not None and tuple(mask.shape) == array.shape[:-1]]
+    return array[np.asarray(fitting[0]) != 0] if fitting else array.reshape(-1, array.shape[-1])
+
+
+class Observer:
+    """Gathers what sites report of their inputs."""
+
+    def __init__(self, seed: int) -> None:
+        self.random = np.random.default_rng(seed)
+        self.mask: Array | None = None  # the model's own, for the batch that is running
+        self._running: dict[str, RunningMoments] = {}
+
+    def add(self, name: str, tokens: Array, gradients: Array | None = None) -> None:
+        if not np.isfinite(np.vdot(tokens, tokens)):
+            raise AttnError(f"the calibration data gives NaN or infinity at {name}. Check the data's scale.")
+        if name not in self._running:
+            self._running[name] = RunningMoments(tokens.shape[1])
+        self._running[name].add(tokens, gradients)
+
+    def finish(self) -> dict[str, Moments]:
+        enough = [name for name, running in self._running.items() if running.tokens >= MIN_TOKENS]
+        return {name: self._running.pop(name).moments() for name in enough}
+
+
+@dataclass(frozen=True)
+class Read:
+    """One use of a projection in the traced graph."""
+
+    name: str
+    tensor: Tensor
+    multiply_adds: int
+    is_direct: bool = True  # False if the projection reads something computed from the tensor
+
+
+@dataclass(frozen=True)
+class Site(ABC):
+    path: str
+    layer: Any
+    is_observed: ClassVar[bool] = True  # its plan depends on calibration data
+
+    @classmethod
+    @abstractmethod
+    def claim(cls, path: str, layer: Any, recording: Recording) -> Site | str | None:
+        """The layer as a site; or why it cannot be one; or None if it is not of this kind at all."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its projections or its table, as the recipe, the manifest and the report call them."""
+        return (self.path,)
+
+    def reads(self, use: Use) -> Iterable[Read]:
+        return ()
+
+    def observe(self, observer: Observer, *args: Any, **kwargs: Any) -> None:  # noqa: B027
+        """Report on one call's inputs."""
+
+    @abstractmethod
+    def draft(self, seen: Mapping[str, Moments]) -> Plan:
+        """Its part of the plan, with the layer's own weights."""
+
+    @abstractmethod
+    def run(self, plan: Plan, dialect: Dialect, *args: Any, **kwargs: Any) -> Any:
+        """What it does in place of the layer's `call`."""
+
+    def output(self, plan: Plan, *args: Any, **kwargs: Any) -> Tensor:
+        """The first result of a simulated call."""
+        return keras.tree.flatten(self.run(plan, Dialect(), *args, **kwargs))[0]
+
+
+def objection(layer: Any, stock: type[Any]) -> str | None:
+    """Why a layer with one large weight is left as it is, if it is."""
+    if type(layer).call is not stock.call:
+        return "its class has a `call` of its own"
+    is_small = max(math.prod(weight.shape) for weight in layer.weights) < MIN_WEIGHTS
+    return f"it has under {MIN_WEIGHTS:,} weights" if is_small else None
+
+
+def activate(layer: Any, dialect: Dialect, x: Tensor, weights: Stored) -> Tensor:
+    exact = weights.scales is None  # next to integer weights, the approximation's error is lost
+    return dialect.gelu(x, exact) if layer.activation is keras.activations.gelu else layer.activation(x)

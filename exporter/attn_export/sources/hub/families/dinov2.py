@@ -1,0 +1,71 @@
+"""DINOv2: a ViT with scaled branches, whose positions are resized to the image."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from attn_export.model.original import Tensor
+from attn_export.sources.hub.blocks import BlockNames, Family, Head, dense
+from attn_export.sources.hub.checkpoint import Checkpoint
+from attn_export.sources.hub.families.bert import bert_style_stack
+from attn_export.sources.hub.families.vit import ATTENTION
+from attn_export.sources.hub.heads import classifier, hidden_states
+from attn_export.sources.hub.stems import image_stem
+from attn_runtime.arrays import Array
+from attn_runtime.bundle.signature import BATCH, TensorSpec
+from attn_runtime.bundle.task import Embedding
+
+_NAMES = BlockNames(
+    "encoder.layer.{}.",
+    ATTENTION,
+    ("norm1", "norm2"),
+    ("mlp.fc1", "mlp.fc2"),
+    pre_norm=True,
+    scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
+)
+
+
+def _bicubic(old: int, new: int) -> Array:
+    """[new, old]: PyTorch's bicubic resize, whose kernel has a = -0.75 where TensorFlow's has -0.5."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    d, a = np.abs(taps - centres[:, None]), -0.75
+    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    return np.einsum("nt,nto->no", weights, np.eye(old)[np.clip(taps, 0, old - 1).astype(int)])
+
+
+def _resized(stored: Array, side: int) -> Array:
+    old = math.isqrt(len(stored) - 1)
+    resize = _bicubic(old, side)
+    grid = np.einsum("ay,bx,yxc->abc", resize, resize, stored[1:].reshape(old, old, -1), optimize=True)
+    return np.vstack([stored[:1], grid.reshape(side * side, -1)]).astype(np.float32)
+
+
+def _first_and_mean(x: Tensor) -> Tensor:
+    return tf.concat([x[:, 0], tf.reduce_mean(x[:, 1:], 1)], -1)
+
+
+def describe(checkpoint: Checkpoint) -> Family:
+    checkpoint.require(use_swiglu_ffn=False)
+    stack = bert_style_stack(checkpoint, _NAMES, epsilon=1e-6)
+    crop = (checkpoint.json("preprocessor_config.json") or {}).get("crop_size")
+    size = crop["height"] if isinstance(crop, dict) else crop or checkpoint.size("image_size")
+
+    def head() -> Head:
+        if checkpoint.head == "ImageClassification":
+            return classifier(
+                checkpoint, [dense(checkpoint, "classifier", "classifier", 2 * stack.width)], _first_and_mean
+            )
+        (tokens,) = hidden_states(
+            checkpoint, (size // checkpoint.size("patch_size")) ** 2 + 1, stack.width
+        ).outputs
+        outputs = (TensorSpec("embedding", "float32", (BATCH, stack.width)), tokens)
+        return Head(
+            outputs,
+            [],
+            lambda x, keep: {"embedding": x[:, 0], tokens.name: x},
+            Embedding("embedding"),
+        )
+
+    return Family(stack, lambda: image_stem(checkpoint, stack, size, _resized), head, "layernorm")

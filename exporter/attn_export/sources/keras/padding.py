@@ -1,0 +1,86 @@
+"""Find out whether a Keras model gives the same results when zeros are appended to its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from attn_export.data.reading import Data
+from attn_export.model.original import Forward
+from attn_runtime import inputs
+from attn_runtime.arrays import Array, Arrays
+from attn_runtime.bundle.signature import BATCH, Axis, Lengths, Role, Signature, TensorSpec
+from attn_runtime.errors import AttnError
+from attn_runtime.verify.measures import energy
+
+_EXACT_DB = 90
+_PROBE_LENGTH = 64
+# In some models' units a value near 1 is as good as zero, or already beyond what they can tell apart.
+_LEVELS = (1.0, 1e-3, 1e2, 3e4)
+
+
+def with_padding(forward: Forward, signature: Signature, data: Data | None) -> Signature:
+    if any(None in spec.shape for spec in signature.outputs):
+        return signature
+    axes = tuple(replace(axis, pads=_is_exact(forward, signature, axis, data)) for axis in signature.axes)
+    specs = list(signature.inputs)
+    for axis in axes:
+        masks = [spec for spec in specs if spec.role is Role.MASK and spec.shape == (BATCH, axis.name)]
+        if axis.pads and len(masks) == 1:
+            specs[specs.index(masks[0])] = replace(masks[0], default=1)
+    return replace(signature, inputs=tuple(specs), axes=axes)
+
+
+def _made_up(spec: TensorSpec, shape: tuple[int, ...], level: float, random: np.random.Generator) -> Array:
+    if spec.limit:
+        return random.integers(min(1, spec.limit - 1), spec.limit, shape).astype(spec.dtype)
+    if spec.role is Role.MASK or spec.dtype != "float32":
+        return np.ones(shape, spec.dtype)
+    return (level * (0.5 + random.random(shape))).astype(np.float32)
+
+
+def _probes(signature: Signature, lengths: Lengths, data: Data | None) -> Iterator[Arrays]:
+    """The user's own first samples, and made-up ones at many levels."""
+    if data and not data.is_text:
+        with suppress(AttnError):  # data that does not fit is reported when it is read
+            named, _ = inputs.with_batch_axis(signature, data.first)
+            real, rows, _ = inputs.validate(signature, inputs.take_rows(named, slice(signature.batch)))
+            yield inputs.take_rows(real, np.arange(signature.batch) % rows)
+    random = np.random.default_rng(0)
+    has_levels = any(spec.dtype == "float32" and spec.role is Role.VALUES for spec in signature.inputs)
+    for level in _LEVELS if has_levels else _LEVELS[:1]:
+        shapes = {spec: signature.shape(spec, signature.batch, lengths) for spec in signature.inputs}
+        yield {spec.name: _made_up(spec, shape, level, random) for spec, shape in shapes.items()}
+
+
+def _is_exact(forward: Forward, signature: Signature, axis: Axis, data: Data | None) -> bool:
+    def run(feed: Arrays) -> Arrays:
+        outputs = forward({name: tf.constant(array) for name, array in feed.items()})
+        return {name: np.asarray(tensor, np.float64) for name, tensor in outputs.items()}
+
+    index, full = signature.axes.index(axis), min(axis.lengths[0], _PROBE_LENGTH)
+    probe_lengths = tuple(min(one.lengths[0], _PROBE_LENGTH) for one in signature.axes)
+    for probe in _probes(signature, probe_lengths, data):
+        own = signature.lengths_of(probe)
+        for real in {min(size, own[index]) for size in (full // 2, full - 1, 1)} - {0}:
+            short, long = ((*own[:index], size, *own[index + 1 :]) for size in (real, full))
+            feed = inputs.trim(signature, signature.inputs, probe, short)
+            try:
+                expected = run(feed)
+                padded = inputs.trim(
+                    signature, signature.outputs, run(inputs.pad(signature, feed, long)), short
+                )
+                errors = {name: padded[name] - array for name, array in expected.items()}
+            except Exception:  # a model that cannot take these lengths cannot be padded to them
+                return False
+            # A level at which the model itself overflows shows nothing.
+            finite = [name for name, array in expected.items() if np.isfinite(array).all()]
+            if not all(
+                energy(errors[name]) <= energy(expected[name]) * 10 ** (-_EXACT_DB / 10) for name in finite
+            ):
+                return False
+    return full > 1

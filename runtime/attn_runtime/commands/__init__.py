@@ -1,0 +1,1 @@
+"""What each command of `attn-runtime` does and prints."""

@@ -1,0 +1,88 @@
+"""Facts about this computer, read without numpy."""
+
+from __future__ import annotations
+
+import os
+import platform
+import struct
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from attn_runtime.errors import AttnError
+
+_ARM_CORES = {
+    "0xb76": "ARM1176",
+    "0xc07": "Cortex-A7",
+    "0xd03": "Cortex-A53",
+    "0xd05": "Cortex-A55",
+    "0xd08": "Cortex-A72",
+    "0xd0b": "Cortex-A76",
+}
+_DOT_PRODUCT_FLAGS = {"asimddp", "avx_vnni", "avx512_vnni"}
+
+
+@dataclass(frozen=True)
+class Device:
+    board: str
+    core: str
+    dot_product: bool
+    machine: str
+    pointer_bits: int
+    glibc: str
+    python: str
+
+
+def _proc_fields(path: str) -> dict[str, str]:
+    file = Path(path)
+    lines = file.read_text().splitlines() if file.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def describe() -> Device:
+    cpu = _proc_fields("/proc/cpuinfo")
+    flags = (cpu.get("Features") or cpu.get("flags", "")).split()
+    return Device(
+        board=cpu.get("Model", "not a Raspberry Pi"),
+        core=_ARM_CORES.get(cpu.get("CPU part", "")) or cpu.get("model name") or platform.machine(),
+        dot_product=not _DOT_PRODUCT_FLAGS.isdisjoint(flags),
+        machine=platform.machine(),
+        pointer_bits=8 * struct.calcsize("P"),
+        glibc=platform.libc_ver()[1] or "none",
+        python=platform.python_version(),
+    )
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, 4)
+
+
+def available_memory() -> int:
+    """Bytes that this process could still use."""
+    fields = _proc_fields("/proc/meminfo")
+    if "MemAvailable" not in fields:
+        if not hasattr(os, "sysconf"):  # Windows, which grows its page file
+            return sys.maxsize
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return sum(int(fields[key].split()[0]) for key in ("MemAvailable", "SwapFree")) * 1024
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held; 0 on Windows."""
+    # Linux's ru_maxrss starts from the parent's peak, so VmHWM is the true figure there.
+    status = _proc_fields("/proc/self/status")
+    if "VmHWM" in status:
+        return int(status["VmHWM"].split()[0]) * 1024
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def cache_folder(project: str) -> Path:
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / project
+    except RuntimeError:
+        raise AttnError("there is no home folder to keep a cache in. Set HOME or XDG_CACHE_HOME.") from None

@@ -1,0 +1,1 @@
+"""From what people have, such as text, to arrays, and from outputs to answers."""

@@ -1,0 +1,1 @@
+"""Compare a model file's answers with the original's."""

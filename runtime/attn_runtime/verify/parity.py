@@ -1,0 +1,184 @@
+"""The gate: whether a model's outputs are close enough to the original's. docs/precision.md has the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.task import Classification, Embedding, Task
+from attn_runtime.inputs import row_count
+from attn_runtime.verify.measures import MAX_DB, Tally, align, decibels
+
+# A part of a sound output can be this much under the whole.
+SAMPLE_SLACK_DB, HEAD_SLACK_DB = 10.0, 6.0
+GRAPH_SAMPLES = 4  # with this many, a graph gets no slack
+MIN_VARIATION_DB = 3.0  # an output that ignores its input scores 0 dB or less
+MIN_AGREEMENT, MIN_DECISIONS = 0.9, 20
+MAX_UNEQUAL = 0.25
+
+
+@dataclass(frozen=True)
+class Case:
+    """Samples of one length with the original's outputs, which may be thinned."""
+
+    inputs: Arrays
+    expected: Arrays
+
+
+@dataclass(frozen=True)
+class Measures:
+    snr_db: float
+    variation_snr_db: float | None  # SNR of what changes with the input; None if nothing does
+    worst_cosine: float
+    max_error: float
+    worst_sample_db: float | None = None
+
+
+@dataclass(frozen=True)
+class Parity:
+    outputs: dict[str, Measures] = field(default_factory=dict)
+    task: dict[str, float] = field(default_factory=dict)
+    samples: int = 0
+    failures: tuple[str, ...] = ()
+    agreement: dict[str, float] = field(default_factory=dict)  # integer and boolean outputs: the equal share
+    margins: dict[str, float] = field(default_factory=dict)  # "OUTPUT/RULE" -> dB over its threshold
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Parity:
+        outputs = {name: Measures(**measures) for name, measures in fields["outputs"].items()}
+        return cls(**{**fields, "outputs": outputs, "failures": tuple(fields["failures"])})
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def worst_snr_db(self) -> float:
+        snrs = (measures.snr_db for measures in self.outputs.values())
+        return min(snrs, default=MAX_DB if self.agreement else -MAX_DB)
+
+    @property
+    def headroom_db(self) -> float:
+        """How far the error could grow before a rule fails. Top-1 counts are too coarse to say."""
+        return min((db for rule, db in self.margins.items() if not rule.endswith("/top-1")), default=-MAX_DB)
+
+
+class _Finding(NamedTuple):
+    rule: str
+    margin_db: float
+    failure: str  # what to say if the margin is too small
+
+
+def _where(graph: Lengths, tally: Tally) -> str:
+    return f" in the graph for length {' x '.join(map(str, graph))}" if len(set(tally.graphs)) > 1 else ""
+
+
+def _under(rule: str, snr: float, least: float, where: str = "") -> _Finding:
+    return _Finding(rule, snr - least, f"has an SNR of {snr:.1f} dB{where}, under {least:g} dB")
+
+
+def _float_findings(tally: Tally, measures: Measures, min_snr: float) -> Iterator[_Finding]:
+    yield _under("all", measures.snr_db, min_snr)
+    for graph, (signal, noise, count) in tally.by_graph().items():
+        slack = SAMPLE_SLACK_DB / count if count < GRAPH_SAMPLES else 0
+        yield _under("graph", decibels(signal, noise), min_snr - slack, _where(graph, tally))
+    each, least = list(map(decibels, *tally.by_sample())), min_snr - SAMPLE_SLACK_DB
+    ruined = f" on the worst sample ({sum(snr < least for snr in each)} of {len(each)} miss)"
+    yield _under("sample", min(each), least, ruined)
+    for head, snr in tally.by_head().items():
+        yield _under("head", snr, min_snr - HEAD_SLACK_DB, f" in head {head}")
+    if (variation := measures.variation_snr_db) is not None:
+        said = (
+            f"does not follow its input: variation SNR is {variation:.1f} dB, under {MIN_VARIATION_DB:g} dB"
+        )
+        yield _Finding("variation", variation - MIN_VARIATION_DB, said)
+
+
+def _unequal(rule: str, count: float, unequal: float, share: float, where: str) -> _Finding:
+    allowed = max(share * count, 1)  # one near tie proves nothing
+    said = f"differs in {unequal:.0f} of {count:.0f} values{where}; the limit is {int(allowed)}"
+    return _Finding(rule, decibels(allowed, unequal), said)
+
+
+def _discrete_findings(tally: Tally, min_snr: float) -> Iterator[_Finding]:
+    # Near ties flip in proportion to the error: a tenth of them at 25 dB, a hundredth at 45.
+    share = min((1 - MIN_AGREEMENT) * 10 ** ((25 - min_snr) / 20), MAX_UNEQUAL)
+    yield _unequal("equal", *tally.totals, share, "")
+    for graph, (count, unequal, _) in tally.by_graph().items():
+        if count >= MIN_DECISIONS:
+            yield _unequal("equal", count, unequal, 2 * share, _where(graph, tally))
+    for count, unequal in zip(*tally.by_sample()):
+        if count >= MIN_DECISIONS / 2:
+            yield _unequal("equal", count, unequal, 2 * MAX_UNEQUAL, " of one sample")
+
+
+def _task_findings(task: Task, tally: Tally) -> tuple[dict[str, float], list[_Finding]]:
+    if isinstance(task, Embedding):
+        return {"mean_cosine": sum(tally.cosines) / len(tally.cosines), "min_cosine": min(tally.cosines)}, []
+    if not isinstance(task, Classification) or tally.spec.shape[-1] == 1 or not tally.decisions:
+        return {}, []
+    share = float(tally.same_decisions / tally.decisions)
+    said = f"has a top-1 agreement of {share:.0%}, under {MIN_AGREEMENT:.0%}"
+    finding = _Finding("top-1", decibels(1 - MIN_AGREEMENT, 1 - share), said)
+    return {"top1_agreement": share}, [finding] * (tally.decisions >= MIN_DECISIONS)
+
+
+def _measures(tally: Tally) -> Measures:
+    worst = min(map(decibels, *tally.by_sample()))
+    return Measures(
+        decibels(*tally.totals), tally.variation_snr_db(), min(tally.cosines), tally.max_error, worst
+    )
+
+
+def compare(
+    signature: Signature,
+    task: Task,
+    pairs: Iterable[tuple[Case, Arrays]],
+    min_snr: float,
+    allowances: Mapping[str, float] | None = None,
+) -> Parity:
+    """Hold each case's actual outputs to every rule, leaving padding out. Checking nothing is a failure.
+
+    `allowances` lowers thresholds by so many dB, under the keys of `Parity.margins`.
+    """
+    tallies = {spec.name: Tally(spec) for spec in signature.outputs}
+    failures, samples = [], 0
+    for case, actual in pairs:
+        samples += row_count(case.inputs)
+        graph = signature.graph_for(signature.lengths_of(case.inputs))
+        for name, tally in list(tallies.items()):
+            try:
+                tally.add(graph, align(signature, tally.spec, case.inputs, case.expected, actual))
+            except ValueError as problem:
+                failures.append(f"{name} {problem}")
+                del tallies[name]
+    if not samples:
+        return Parity(failures=("there are no samples to compare",))
+
+    outputs, agreement = {}, {}
+    scores: dict[str, float] = {}
+    margins = dict.fromkeys(["comparable"] * len(failures), -MAX_DB)
+    for name, tally in tallies.items():
+        if tally.is_discrete:
+            agreement[name] = 1 - tally.totals[1] / max(tally.totals[0], 1)
+            findings = list(_discrete_findings(tally, min_snr))
+        else:
+            outputs[name] = _measures(tally)
+            findings = list(_float_findings(tally, outputs[name], min_snr))
+            if name == task.output:
+                scores, more = _task_findings(task, tally)
+                findings += more
+        missed = []
+        for rule, margin, failure in findings:
+            key = f"{name}/{rule}"
+            margins[key] = min(margin, margins.get(key, margin))
+            if margin + (allowances or {}).get(key, 0) < 0:
+                missed.append(f"{name} {failure}")
+        failures += missed[:1]  # the broadest rule comes first, and the others would repeat it
+    is_constant = all(tally.variation_snr_db() is None for tally in tallies.values())
+    if not failures and allowances is None and is_constant and samples > 1:
+        failures.append("the original gives one result for every sample, so they prove nothing")
+    return Parity(outputs, scores, samples, tuple(failures), agreement, margins)

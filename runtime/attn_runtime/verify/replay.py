@@ -1,0 +1,38 @@
+"""Child process of the exporter: `MODE BUNDLE VARIANT VECTORS` prints the parity on those vectors.
+
+`gate` applies the export's rules. `record` applies `check`'s, and adds this host's answers to the file.
+"""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from attn_runtime.bundle import vectors
+from attn_runtime.console import errors_as_exit_status
+from attn_runtime.model import load
+from attn_runtime.verify.checking import compare_stored
+from attn_runtime.verify.measures import thin
+from attn_runtime.verify.parity import Case, compare
+
+
+def _main(mode: str, bundle: str, variant: str, file: str) -> None:
+    model, recorded = load(bundle, variant=variant, threads=1), vectors.unpack(Path(file).read_bytes())
+    cases = list(map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL]))
+    actual = (model.run(case.inputs) for case in cases)
+    if mode == "gate":
+        parity = compare(model.signature, model.task, zip(cases, actual), model.variant.min_snr)
+    else:
+        answers = list(actual)
+        parity = compare_stored(model, recorded, vectors.ORIGINAL, answers)
+        recorded[variant] = [
+            {name: thin(array, case.expected[name].shape[1]) for name, array in outputs.items()}
+            for outputs, case in zip(answers, cases)
+        ]
+        Path(file).write_bytes(vectors.pack(recorded))
+    print(json.dumps(asdict(parity)))
+
+
+if __name__ == "__main__":
+    with errors_as_exit_status():
+        _main(*sys.argv[1:])
