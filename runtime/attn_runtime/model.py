@@ -31,11 +31,16 @@ class Model(Runner):
         return labels.best(self.task_of(Classification), text.run_each(self, self.tokenizer, texts, truncate))
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> text.Encoder:
         settings = self.task.preprocessor
         if not isinstance(settings, Text):
             raise AttnError("this bundle has no tokenizer, so it cannot take text. Pass arrays to `run`.")
-        return Tokenizer(self.bundle.read(TOKENIZER_FILE).decode(), settings.normal_form)
+        definition = self.bundle.read(TOKENIZER_FILE).decode()
+        if settings.scheme == "keras":
+            from attn_runtime.tasks.vectorizer import Vectorizer
+
+            return Vectorizer(definition)
+        return Tokenizer(definition, settings.normal_form)
 
 
 def load(

@@ -18,6 +18,7 @@ class Text(Preprocessor):
 
     kind: str = field(init=False, default="text")
     normal_form: str | None = None  # a Unicode form to apply first
+    scheme: str = "tokenizers"  # whose format the file has; "keras" is a TextVectorization layer's settings
 
 
 @dataclass(frozen=True)

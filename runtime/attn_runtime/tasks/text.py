@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from attn_runtime.arrays import Array
+from attn_runtime.arrays import Array, Arrays
+from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters.runner import Runner
-from attn_runtime.tasks.tokenizer import Tokenizer
 
 
-def run_each(runner: Runner, tokenizer: Tokenizer, texts: Sequence[str], truncate: bool) -> Array:
+class Encoder(Protocol):
+    def encode(self, text: str, limit: int, truncate: bool, label: str = ...) -> Arrays:
+        """One row of the model's inputs, by name."""
+
+
+def token_limit(signature: Signature) -> int:
+    """The longest length or, for a model with no length axis, the fixed width of its input."""
+    return signature.lengths[-1] or signature.shape(signature.inputs[0], 1, ())[-1]
+
+
+def run_each(runner: Runner, tokenizer: Encoder, texts: Sequence[str], truncate: bool) -> Array:
     """The task's output, [texts, width]."""
     signature = runner.signature
     output = signature.output(runner.task.output)
@@ -23,7 +34,7 @@ def run_each(runner: Runner, tokenizer: Tokenizer, texts: Sequence[str], truncat
     if isinstance(texts, str):
         raise AttnError("got one string; expected a list of strings. Write [text].")
     samples = [
-        tokenizer.encode(text, signature.lengths[-1], truncate, label=f"text {number}")
+        tokenizer.encode(text, token_limit(signature), truncate, label=f"text {number}")
         for number, text in enumerate(texts, 1)
     ]
     rows = [outputs[output.name][0] for outputs in runner.run_all(samples)]
