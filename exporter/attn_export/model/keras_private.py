@@ -8,7 +8,10 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 __all__ = ["get_keras_mask", "set_keras_mask"]
 
-_ATTENTION_METHODS = ("call", "_compute_attention", "_compute_attention_mask", "_masked_softmax")
+_ATTENTION_METHODS = (
+    *("call", "_compute_attention", "_masked_softmax"),
+    *("_compute_attention_mask", "_compute_causal_mask", "_compute_sliding_window_mask"),
+)
 
 
 def sublayers(layer: Any) -> list[Any]:
@@ -36,4 +39,4 @@ def built_shapes(layer: Any) -> list[Any]:
 
 def computes_as(layer: Any, stock: type) -> bool:
     """Whether an instance of a stock attention class leaves that class's maths as it is."""
-    return all(getattr(type(layer), name) is getattr(stock, name) for name in _ATTENTION_METHODS)
+    return all(getattr(type(layer), name, None) is getattr(stock, name, None) for name in _ATTENTION_METHODS)

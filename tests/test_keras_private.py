@@ -1,0 +1,90 @@
+"""What we assume of Keras's private API. Run this on a Keras release before allowing it in pyproject.toml."""
+
+import inspect
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import attn_export
+from attn_export.model import keras_private as private
+
+X = tf.ones((2, 3, 4))
+
+
+class Outer(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.direct = layers.Dense(4)
+        self.nested = {"list": [keras.Sequential([layers.Dense(4)])]}
+        self.learned = self.add_weight(shape=(4,))
+        self.frozen = self.add_weight(shape=(4,), trainable=False)
+
+    def call(self, x):
+        return self.nested["list"][0](self.direct(x))
+
+
+def test_sublayers_are_the_direct_ones_wherever_they_are_kept():
+    outer = Outer()
+    assert set(private.sublayers(outer)) == {outer.direct, outer.nested["list"][0]}
+
+
+def test_own_variables_leave_out_the_sublayers():
+    outer = Outer()
+    outer(X)
+    assert list(map(id, private.own_variables(outer))) == [id(outer.learned), id(outer.frozen)]
+
+
+def test_takes_training():
+    assert private.takes_training(layers.Dropout(0.5)) and not private.takes_training(Outer())
+
+
+def test_input_structure_is_as_the_caller_passes_it():
+    a, b = keras.Input((4,)), keras.Input((4,))
+    keyed = private.input_structure(keras.Model({"b": b, "a": a}, a + b))
+    assert keyed["a"] is a and keyed["b"] is b
+    assert list(map(id, private.input_structure(keras.Model([b, a], a + b)))) == [id(b), id(a)]
+    assert private.input_structure(keras.Sequential([a, layers.Dense(2)])) is a
+
+
+def test_built_shapes():
+    outer = Outer()
+    assert private.built_shapes(outer) == []
+    outer(X)
+    assert private.built_shapes(outer) == [(2, 3, 4)]
+
+
+def test_computes_as_sees_each_step_of_attention():
+    stock = layers.MultiHeadAttention
+    assert private.computes_as(type("Renamed", (stock,), {})(2, 2), stock)
+    steps, waiting = set(), ["call"]
+    while waiting:
+        steps.add(step := waiting.pop())
+        called = re.findall(r"self\.(_\w+)\(", inspect.getsource(getattr(stock, step)))
+        waiting += [name for name in called if name not in steps and hasattr(stock, name)]
+    assert len(steps) > 3
+    for step in steps:
+        assert not private.computes_as(type("Changed", (stock,), {step: lambda self, x: x})(2, 2), stock), (
+            step
+        )
+
+
+def test_get_keras_mask_and_set_keras_mask_are_what_layers_use():
+    embedded = layers.Embedding(3, 4, mask_zero=True)(tf.constant([[1, 2, 0]]))
+    assert np.asarray(private.get_keras_mask(embedded)).tolist() == [[True, True, False]]
+    x = tf.constant([[[1.0], [3.0], [8.0]]])
+    for mask, mean in ((private.get_keras_mask(embedded), 2), (None, 4)):
+        private.set_keras_mask(x, mask)
+        assert layers.GlobalAveragePooling1D()(x) == mean
+
+
+def test_every_function_has_a_contract_and_no_other_module_imports_private_api():
+    own = Path(__file__).read_text()
+    functions = [name for name, _ in inspect.getmembers(private, inspect.isfunction) if name[0] != "_"]
+    assert [name for name in functions if f"private.{name}(" not in own] == []
+    modules = Path(attn_export.__file__).parent.rglob("*.py")
+    importing = [one.name for one in modules if re.search(r"(from|import) keras\.src", one.read_text())]
+    assert importing == ["keras_private.py"]
