@@ -28,9 +28,8 @@ class NormSite(Site):
         if type(layer).call is not keras.layers.LayerNormalization.call:
             return None
         shape = recording.uses[path][0].first_input.shape
-        return (
-            cls(path, layer, shape[-1]) if layer.axis == [len(shape) - 1] and not layer.rms_scaling else None
-        )
+        is_last = layer.axis in ([-1], [len(shape) - 1])
+        return cls(path, layer, shape[-1]) if is_last and not layer.rms_scaling else None
 
     @property
     def names(self) -> tuple[str, ...]:
