@@ -16,7 +16,7 @@ export: setup
 	$(BIN)/attn-export $(ARGS)
 
 test: setup .venv-tflite-runtime/ready
-	$(PYTEST) -n 2 --dist loadfile
+	$(PYTEST) -n 2 -rs
 
 test-pi: setup
 	$(PYTEST) -n 2 -m pi

@@ -19,6 +19,8 @@ ROOT = Path(__file__).parent.parent
 OLD_PYTHON = ROOT / ".venv-tflite-runtime/bin/python"
 FORMATS = ("tflite", "onnx")
 
+needs_old_python = pytest.mark.usefixtures("old_python")
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
 )
@@ -52,6 +54,12 @@ def check_on_oldest_runtime(result):
     if OLD_PYTHON.exists() and result.models[0].name != "int4":
         process = run(OLD_PYTHON, result.bundle / "check.pyz")
         assert process.returncode == 0, process.stdout + process.stderr
+
+
+@pytest.fixture
+def old_python():
+    if not OLD_PYTHON.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("tflite-runtime 2.14 is not installed")
 
 
 @pytest.fixture(autouse=True)

@@ -3,13 +3,11 @@ import os
 import subprocess
 from dataclasses import replace
 
-import pytest
-
 from attn_runtime.commands import doctor
 from attn_runtime.device import child
 from attn_runtime.device.system import Device
 from attn_runtime.interpreters import runtimes
-from tests.conftest import OLD_PYTHON, run, runtime_cli
+from tests.conftest import OLD_PYTHON, needs_old_python, run, runtime_cli
 
 PI4 = Device("Raspberry Pi 4", "Cortex-A72", False, "aarch64", 64, "2.36", "3.11.2")
 
@@ -26,7 +24,7 @@ def test_it_runs_a_model_on_each_installed_interpreter():
     }
 
 
-@pytest.mark.skipif(not OLD_PYTHON.exists(), reason="tflite-runtime has no wheel here")
+@needs_old_python
 def test_it_works_from_the_checker(shared_bundle):
     assert "2.14.0: works" in run(OLD_PYTHON, shared_bundle / "check.pyz", "doctor").stdout
 

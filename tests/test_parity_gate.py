@@ -9,6 +9,11 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_export import ParityError, pipeline
+from attn_export.data.reading import open_data
+from attn_export.data.split import split
+from attn_export.options import Options
+from attn_export.sites.survey import Survey
+from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.bundle.task import Task
@@ -48,6 +53,75 @@ def judge(actual, expected=RIGHT):
 def test_wrong_outputs_fail(actual, phrase):
     assert judge(RIGHT).passed
     assert phrase in judge(actual).failures[0]
+
+
+def test_one_ruined_sample_fails_though_the_mean_is_good():
+    expected = {name: array.copy() for name, array in RIGHT.items()}
+    expected["output"][3] *= 0.003
+    noisy = expected | {"output": expected["output"] + 0.003 * normal(*X.shape, seed=9)}
+    parity = judge(noisy, expected)
+    assert parity.worst_snr_db > 45
+    assert "on the worst sample (1 of 8 miss)" in parity.failures[0]
+
+
+def test_a_scalar_near_zero_is_no_failure():
+    signature = dataclasses.replace(SIGNATURE, outputs=(TensorSpec("y", "float32", (BATCH, 1)),))
+    wanted = np.array([[1.0], [-2], [1e-5], [0], [3], [1], [-1], [2]])
+    for error, passes in ((0.01, True), (np.eye(8)[:, 2:3], False)):
+        pairs = [(Case({"x": X}, {"y": wanted}), {"y": wanted + error})]
+        assert compare(signature, Task(), pairs, 25).passed == passes
+
+
+def test_one_damaged_head_fails_though_the_mean_is_good():
+    expected = attention(WEIGHTS, 16, X)
+    damaged = expected["attention_weights"] * np.where(np.arange(16) == 2, 0.85, 1)[:, None, None]
+    parity = judge(expected | {"attention_weights": damaged}, expected)
+    assert parity.worst_snr_db > 25
+    assert "16.5 dB in head 2" in parity.failures[0]
+
+
+@pytest.mark.parametrize("role", [Role.VALUES, Role.RANKING])
+def test_integer_outputs_are_judged_by_agreement(role):
+    signature = dataclasses.replace(
+        SIGNATURE, outputs=(TensorSpec("y", "int32", (BATCH, SEQ, 5), role=role),)
+    )
+    wanted = np.argsort(normal(8, 10, 200))[..., :5]
+
+    def passes(got):
+        return compare(signature, Task(), [(Case({"x": X}, {"y": wanted}), {"y": got})], 25).passed
+
+    assert passes(np.where(normal(8, 10, 5) > 2, 199 - wanted, wanted))  # a few, however far off
+    assert not passes(wanted + 1)  # all, however near
+    assert not passes(np.concatenate([wanted[:7], wanted[:1]]))
+    assert passes(wanted[..., ::-1]) == (role is Role.RANKING)
+
+
+def test_one_damaged_graph_is_not_published(export, format, monkeypatch):
+    lowered = Survey.lowered
+
+    def damaged(survey, plan, dialect):
+        def forward(inputs):
+            outputs = lowered(survey, plan, dialect)(inputs)
+            return outputs | {"output": outputs["output"] * (0.85 if inputs["x"].shape[1] == 16 else 1)}
+
+        return forward
+
+    monkeypatch.setattr(Survey, "lowered", damaged)
+    options = {"seq_len": [16, 32, 64, 128], "padding_mask": True, "calibration": normal(100, 128, 64)}
+    with pytest.raises(ParityError, match=r"16\.\d dB in the graph for length 16") as raised:
+        export(random_weights(gain=1), format=format, precision="int8", **options)
+    assert raised.value.result.parity.outputs["output"].snr_db > 25
+
+
+def test_the_hold_out_is_drawn_from_the_whole_stream():
+    original, order = open_source(None, Options(d_model=8, heads=2, seq_len=2), None), np.arange(1000)
+    data = (order[:, None, None] + np.zeros((2, 8))).astype(np.float32)
+    drawn = [
+        [int(one["x"].max()) for one in split(open_data(data), original, seed, list)[1].held_out]
+        for seed in (0, 0, 1)
+    ]
+    assert drawn[0] == drawn[1] != drawn[2]
+    assert {index % 5 for index in drawn[0]} == {index // 200 for index in drawn[0][:24]} == set(range(5))
 
 
 def test_the_mean_output_fails_even_at_a_high_snr():

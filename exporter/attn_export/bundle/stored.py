@@ -26,7 +26,7 @@ Levels = Mapping[str, tuple[float, float]]
 
 
 def levels_of(draft: Draft) -> dict[str, tuple[float, float]]:
-    samples, levels = (*draft.split.held_out, *draft.split.tuning), {}
+    samples, levels = draft.split.typical or draft.split.held_out, {}
     for spec in draft.original.signature.inputs:
         peaks = np.concatenate([row_peaks(sample[spec.name].astype(float)) for sample in samples])
         if spec.dtype == "float32" and spec.role not in (Role.MASK, Role.TOKENS) and peaks.any():
@@ -79,8 +79,9 @@ def choices_of_samples(draft: Draft) -> Iterator[list[Arrays]]:
         yield real_samples(draft)
         return
     signature = original.signature
-    profile = None if split.origin == MADE_UP else profile_of(signature, (*split.held_out, *split.tuning))
+    profile = profile_of(signature, split.typical) if split.typical else None
     for attempt, calm in enumerate(CALMS, 1):
-        made_up = synthetic_samples(original, draft.options.seed + attempt, profile, calm)
+        # Far from any seed with which the user's own data may have been drawn.
+        made_up = synthetic_samples(original, draft.options.seed + (attempt << 40), profile, calm)
         first = list(islice(made_up, len(signature.graphs)))
         yield [*first, *islice(made_up, len(first) * (_rows(signature, first[-1]) - 1))]

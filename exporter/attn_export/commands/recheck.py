@@ -21,13 +21,26 @@ from attn_runtime.verify.checking import CheckResult
 from attn_runtime.verify.parity import Case, compare
 
 if TYPE_CHECKING:
+    from attn_export.model.original import Forward, Tensors
     from attn_export.sites.survey import Survey
 
 SAME_ORIGINAL_DB = 70.0
 
 
-def _interface(signature: Signature) -> list[tuple[str, str, tuple[Any, ...]]]:
-    return [(spec.name, spec.dtype, spec.shape) for spec in (*signature.inputs, *signature.outputs)]
+def _interface(signature: Signature) -> list[tuple[str, tuple[Any, ...]]]:
+    return [(spec.dtype, spec.shape) for spec in (*signature.inputs, *signature.outputs)]
+
+
+def _named_as(signature: Signature, own: Signature, forward: Forward) -> Forward:
+    """Keras numbers unnamed layers as they are made, so names may differ each time that a model is built."""
+
+    def renamed(given: Tensors) -> Tensors:
+        outputs = forward(
+            {new.name: given[old.name] for old, new in zip(signature.inputs, own.inputs, strict=True)}
+        )
+        return {old.name: outputs[new.name] for old, new in zip(signature.outputs, own.outputs, strict=True)}
+
+    return renamed
 
 
 @contextmanager
@@ -49,11 +62,14 @@ def rebuilt(
         original = open_source(source, options, data if data and data.is_text else example)
         if _interface(original.signature) == _interface(signature):
             # The bundle says which lengths the file takes; the comparison is to show whether it is right.
-            survey = take_survey(replace(original, signature=signature))
-            forward = original.judge or original.forward
+            lowerable, forward = (
+                _named_as(signature, original.signature, one)
+                for one in (original.forward, original.judge or original.forward)
+            )
+            survey = take_survey(replace(original, signature=signature, forward=lowerable, judge=forward))
             cases = map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL])
             pairs = ((case, in_batches(survey.original, forward, case.inputs)) for case in cases)
-            if compare(signature, original.task, pairs, SAME_ORIGINAL_DB, allowances={}).passed:
+            if compare(signature, bundle.manifest.task, pairs, SAME_ORIGINAL_DB, allowances={}).passed:
                 yield survey
                 return
     raise AttnError(

@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 class Split:
     held_out: tuple[Arrays, ...]
     tuning: tuple[Arrays, ...]  # some of the others, for choices that need the model's output
+    typical: tuple[Arrays, ...]  # those of both that are the user's
     origin: str  # of `held_out`
     calibration: int  # how many others there were
     notes: tuple[str, ...] = ()
@@ -85,10 +86,10 @@ def split(
     for _ in stream:  # `use` need not read any
         pass
 
-    made_up, own = synthetic_samples(original, seed), len(held_out)
+    made_up, own, typical = synthetic_samples(original, seed), len(held_out), (*held_out, *tuning)
     wanted = max(min(SYNTHETIC, capacity), MIN_HELD_OUT * len(original.signature.graphs))
     held_out += islice(made_up, max(MIN_HELD_OUT - own, 0) if own else wanted)
     origin = USER if own == len(held_out) else f"{USER} and {MADE_UP}" if own else MADE_UP
     return result, Split(
-        tuple(held_out), tuple(tuning or islice(made_up, spare)), origin, count - own, tuple(notes)
+        tuple(held_out), tuple(tuning or islice(made_up, spare)), typical, origin, count - own, tuple(notes)
     )

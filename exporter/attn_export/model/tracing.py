@@ -33,8 +33,7 @@ def _refuse_new_weights(create: Any, **settings: Any) -> None:
 
 def _traced(body: Callable[[Tensors], Any], signature: Signature, lengths: Lengths, name: str) -> Any:
     def function(*tensors: Tensor) -> Any:
-        with tf.variable_creator_scope(_refuse_new_weights):
-            return body({spec.name: tensor for spec, tensor in zip(signature.inputs, tensors, strict=True)})
+        return body({spec.name: tensor for spec, tensor in zip(signature.inputs, tensors, strict=True)})
 
     function.__name__ = name
     specs = [
@@ -43,7 +42,8 @@ def _traced(body: Callable[[Tensors], Any], signature: Signature, lengths: Lengt
     ]
     traced = tf.function(function, input_signature=specs, autograph=False)
     try:
-        traced.get_concrete_function()
+        with tf.variable_creator_scope(_refuse_new_weights):
+            traced.get_concrete_function()
     except Exception as error:  # users' layers may raise anything
         where = "".join(f" and length {length}" for length in lengths)
         raise AttnError(

@@ -13,6 +13,8 @@ MEAN_PRIOR_TOKENS = 4
 COVARIANCE_PRIOR_TOKENS_PER_CHANNEL = 0.25
 # Later inputs may move in directions that the data never did, so none is taken to be quieter than this.
 DRIFT_SHARE = 0.3
+OFFSET_SHARE = 0.1  # likewise for an offset that all channels share
+MAX_MEAN_SHARE = 0.5  # of the total variance
 MIN_TOKENS = 32  # statistics of fewer can be worse than none
 
 
@@ -28,13 +30,15 @@ class Moments:
         return cls(np.zeros(channels, np.float32), np.eye(channels, dtype=np.float32), is_measured=False)
 
     @property
-    def second(self) -> Array:
-        """The mean of x^T x, which is what rounding has to respect."""
-        return self.covariance + np.outer(self.mean, self.mean)
+    def trusted_mean(self) -> Array:
+        """Fitting to a mean that dwarfs all else would cost an input that lacks it, so its size is capped."""
+        size, most = float(self.mean @ self.mean), MAX_MEAN_SHARE * float(np.trace(self.covariance))
+        return self.mean * np.float32(np.sqrt(most / size) if size > most else 1)
 
     @property
-    def power(self) -> Array:
-        return np.diag(self.covariance) + np.square(self.mean)
+    def second(self) -> Array:
+        """The mean of x^T x, which is what rounding has to respect."""
+        return self.covariance + np.outer(self.trusted_mean, self.trusted_mean)
 
 
 class RunningMoments:
@@ -75,6 +79,7 @@ class RunningMoments:
         covariance = self.scatter * np.float32(trust / self.weight)
         covariance[np.diag_indices(channels)] += (1 - trust) * (variance + np.median(variance)) / 2
         covariance[np.diag_indices(channels)] += DRIFT_SHARE * np.median(variance)
+        covariance += np.float32(OFFSET_SHARE * np.median(variance))
         mean = self.mean.astype(np.float32)
         # A mean is kept to the extent that it stands out from the error of its own estimate.
         strength = float(mean @ mean)

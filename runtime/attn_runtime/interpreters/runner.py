@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -38,11 +39,18 @@ class Runner:
                 "Export it with a smaller --seq-len or --batch, or with --no-attention-weights."
             )
         self._open()
+        _RUNNERS.add(self)
 
-    def _open(self) -> None:
-        content = self.bundle.read(self.variant.file)
-        self._interpreter: Interpreter = open_interpreter(self.runtime, content, self.threads)
-        self._process = os.getpid()
+    def _open(self) -> Interpreter:
+        self._interpreter: Interpreter | None = open_interpreter(
+            self.runtime, self.bundle.read(self.variant.file), self.threads
+        )
+        return self._interpreter
+
+    def _abandon(self) -> None:
+        """A fork leaves the interpreter's threads behind. Using it, or freeing it, would wait for them."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._interpreter))
+        self._interpreter = None
 
     def task_of(self, kind: type[Kind]) -> Kind:
         if not isinstance(self.task, kind):
@@ -59,10 +67,6 @@ class Runner:
             if self._portable is None:
                 raise AttnError(f"{outside}. Export with such inputs in the data, or without --target.")
             return self._portable.run(arrays)
-        if self._process != os.getpid():
-            # A fork leaves the interpreter's threads behind. Using it, or freeing it, would wait for them.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._interpreter))
-            self._open()
         graph = signature.graph_for(lengths)
         if graph != lengths:
             arrays = inputs.pad(signature, arrays, graph)
@@ -103,7 +107,12 @@ class Runner:
         grids = self.variant.quantization
         if grids:
             arrays = arrays | {"x": ranges.quantize(arrays, *grids["x"])}
-        outputs = self._interpreter(graph, arrays)
+        outputs = (self._interpreter or self._open())(graph, arrays)
         if grids:
             outputs = {name: ranges.dequantize(array, *grids[name]) for name, array in outputs.items()}
         return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
+
+
+_RUNNERS: weakref.WeakSet[Runner] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [runner._abandon() for runner in _RUNNERS])

@@ -43,7 +43,7 @@ def _bases(left: Array, right: Array, heads: int) -> tuple[Array, Array]:
 
 def _spread(part: Projection, with_mean: bool) -> Array:
     """The second moments of a projection's output."""
-    mean = (part.moments.mean @ part.kernel + part.bias) * with_mean
+    mean = (part.moments.trusted_mean @ part.kernel + part.bias) * with_mean
     return part.kernel.T @ part.moments.covariance @ part.kernel + np.outer(mean, mean)
 
 

@@ -10,6 +10,11 @@ from dataclasses import replace
 from attn_export.planning.passes.centre import CANCELLED
 from attn_export.planning.recipe import Recipe
 from attn_export.quantize.plan import Heads, Plan
+from attn_export.quantize.statistics import Moments
+
+
+def _power(moments: Moments) -> float:
+    return float(moments.covariance.trace() + moments.mean @ moments.mean)
 
 
 def _moved(plan: Plan, path: str, heads: Heads) -> Plan:
@@ -23,7 +28,7 @@ def _moved(plan: Plan, path: str, heads: Heads) -> Plan:
             context = output.moments
             if context.is_measured:
                 context = replace(context, mean=context.mean - offset)
-            if context.power.sum() <= CANCELLED * output.moments.power.sum():
+            if _power(context) <= CANCELLED * _power(output.moments):
                 output = replace(output, bias=output.bias + offset @ output.kernel, moments=context)
                 plan = plan.updated(
                     {name: replace(projection, bias=bias), heads.output: output},

@@ -19,7 +19,9 @@ def _floored(values: Array) -> Array:
 def _smoothed(projection: Projection) -> Projection:
     kernel, moments = projection.kernel, projection.moments
     sensitivity = np.square(kernel).sum(1) if moments.sensitivity is None else moments.sensitivity
-    gain = (_floored(sensitivity) / _floored(moments.power)) ** 0.25
+    # A token's range is set by its peaks, and a channel with a mean is at its peak in every token.
+    power = np.diag(moments.covariance) + 2 * np.square(moments.trusted_mean)
+    gain = _floored(sensitivity) ** 0.25 / _floored(power) ** 0.3
     gain = (gain / np.median(gain)).astype(np.float32)
     return replace(projection.with_kernel(kernel / gain[:, None]), gain=gain)
 
