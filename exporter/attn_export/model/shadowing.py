@@ -54,16 +54,16 @@ def _in_one_thread(thread: int, ours: Any, theirs: Any, /, *args: Any, **kwargs:
 
 
 @contextmanager
-def replaced(calls: Iterable[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+def replaced(calls: Iterable[tuple[Any, Callable[..., Any]]], method: str = "call") -> Iterator[None]:
     """Shadow each layer's `call`, for this thread. Keras's wrapper still handles masks, casts and scopes."""
     with ExitStack() as stack:
         for layer, call in calls:
             attributes = vars(layer)
-            if "call" in attributes:
-                stack.callback(attributes.__setitem__, "call", attributes["call"])
+            if method in attributes:
+                stack.callback(attributes.__setitem__, method, attributes[method])
             else:
-                stack.callback(attributes.pop, "call")
-            attributes["call"] = partial(_in_one_thread, threading.get_ident(), call, layer.call)
+                stack.callback(attributes.pop, method)
+            attributes[method] = partial(_in_one_thread, threading.get_ident(), call, getattr(layer, method))
         yield
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from attn_export.model.attention_layers import is_attention
@@ -27,8 +28,10 @@ def output_key(index: int) -> str:
     return f"output_{index}"
 
 
-def _refuse_new_weights(create: Any, **settings: Any) -> None:
-    raise AttnError("a layer has no weights yet. Call the model once, and train it or load its weights")
+def _refuse_building(path: str, /, *shapes: Any, **named: Any) -> None:
+    raise AttnError(
+        f"layer {path!r} has no weights yet. Call the model once, and train it or load its weights"
+    )
 
 
 def _traced(body: Callable[[Tensors], Any], signature: Signature, lengths: Lengths, name: str) -> Any:
@@ -42,8 +45,7 @@ def _traced(body: Callable[[Tensors], Any], signature: Signature, lengths: Lengt
     ]
     traced = tf.function(function, input_signature=specs, autograph=False)
     try:
-        with tf.variable_creator_scope(_refuse_new_weights):
-            traced.get_concrete_function()
+        traced.get_concrete_function()
     except Exception as error:  # users' layers may raise anything
         where = "".join(f" and length {length}" for length in lengths)
         raise AttnError(
@@ -122,6 +124,14 @@ class Recording:
         return list(dict.fromkeys(found))
 
 
+def _would_build(layer: Any) -> bool:
+    return (
+        not layer.built
+        and type(layer).build is not keras.layers.Layer.build
+        and not isinstance(layer, keras.Model)
+    )
+
+
 def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) -> Recording:
     layers = walk(root)
     uses: dict[str, list[Use]] = defaultdict(list)
@@ -152,7 +162,10 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) 
         assign_new_operations()
         return list(outputs.values())
 
-    with replaced([(layer, partial(noted, path, layer.call)) for path, layer in layers.items()]):
+    watchers = [(layer, partial(noted, path, layer.call)) for path, layer in layers.items()]
+    # Building a layer would give the user's model random weights.
+    unbuilt = [(one, partial(_refuse_building, path)) for path, one in layers.items() if _would_build(one)]
+    with replaced(watchers), replaced(unbuilt, "build"):
         _traced(body, signature, lengths, "recording")
     by_operation = dict(zip(graphs[0].get_operations(), owners, strict=False))
     return Recording(graphs[0], inputs, outputs, layers, dict(uses), by_operation)
