@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 RECORDED = Path(__file__).parent / "recorded"
 WORDS = [
@@ -68,6 +68,14 @@ def checkpoint(folder, name, **config):
     description = descriptions()[name]
     description["files"]["config.json"] |= config
     return write_checkpoint(folder / name, description)
+
+
+def change_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def write_json(folder, file, content):
+    (folder / file).write_text(json.dumps(content))
 
 
 def recorded(file, name):

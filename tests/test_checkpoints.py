@@ -12,7 +12,7 @@ from attn_export.data.reading import open_data
 from attn_export.options import Options
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
-from tests.checkpoints import checkpoint, descriptions, recorded, sentences
+from tests.checkpoints import change_tensors, checkpoint, descriptions, recorded, sentences
 from tests.conftest import assert_refused, runtime_cli
 from tests.reference import snr
 
@@ -113,7 +113,11 @@ def test_one_layer_calibrated_on_text(export, tmp_path, masked):
 def test_a_layers_inputs_come_from_the_blocks_before_it(tmp_path):
     data = open_data(["a cat sat"])
     layer = open_source(checkpoint(tmp_path, "bert"), Options(layer=1, padding_mask=True, seq_len=8), data)
-    shorter = open_source(checkpoint(tmp_path, "bert", num_hidden_layers=1), Options(), None)
+    folder = checkpoint(tmp_path / "short", "bert", num_hidden_layers=1)
+    change_tensors(
+        folder, lambda tensors: {name: one for name, one in tensors.items() if ".layer.1." not in name}
+    )
+    shorter = open_source(folder, Options(), None)
     (tokens,), (sample,) = shorter.read_text(["a cat sat"], []), layer.read_text(data.pieces, [])
     np.testing.assert_array_equal(sample["x"], shorter.expected(tokens)["last_hidden_state"])
 
@@ -125,7 +129,7 @@ def test_a_layers_inputs_come_from_the_blocks_before_it(tmp_path):
         ("bert", {"position_embedding_type": "relative_key"}, {}, "position_embedding_type"),
         ("bert", {"is_decoder": True}, {}, "is_decoder"),
         ("bert", {"hidden_act": "mish"}, {}, "activation 'mish'"),
-        ("bert", {"architectures": ["BertForQuestionAnswering"]}, {}, "QuestionAnswering head"),
+        ("bert", {"architectures": ["BertForMultipleChoice"]}, {}, "class BertForMultipleChoice"),
         ("bert", {"num_hidden_layers": 3}, {}, "no tensor 'encoder.layer.2"),
         ("dinov2", {"use_swiglu_ffn": True}, {}, "use_swiglu_ffn"),
         ("bert", {}, {"seq_len": 64}, "only 34 positions"),

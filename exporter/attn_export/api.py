@@ -43,6 +43,8 @@ def export(
     keep_samples: bool = False,
     custom_objects: CustomObjects = None,
     standard_attention: bool = False,
+    labels: Sequence[str] | None = None,
+    pixel_range: Sequence[float] | None = None,
     progress: bool = False,
 ) -> ExportResult:
     """Export a Keras layer or model, a file or a Hugging Face id as a verified bundle.

@@ -1,6 +1,7 @@
 """The `attn-export` command. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import os
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -66,6 +67,25 @@ def _lengths(text: str | None) -> list[int] | None:
         raise AttnError(f"--seq-len is {text!r}; expected whole numbers, such as 128 or 16,32,64.") from None
 
 
+def _labels(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    if "," in text and not os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a long name)
+        return [name.strip() for name in text.split(",")]
+    from attn_runtime.commands.running import texts_in
+
+    if not os.path.exists(text):  # noqa: PTH110
+        raise AttnError(f"--labels is {text!r}; expected names with commas between, or a file of one a line.")
+    return texts_in(Path(text))
+
+
+def _pixel_range(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(word) for word in text.split(",")]
+    except ValueError:
+        raise AttnError(f"--pixel-range is {text!r}; expected two numbers, such as 0,1 or -1,1.") from None
+
+
 def _value(choice: Enum | None) -> Any:
     return choice and choice.value
 
@@ -83,7 +103,8 @@ def _export(
     ] = False,
     out: Annotated[Path | None, Option(help="The bundle's folder. Default: under models/.")] = None,
     calibration: Annotated[
-        Path | None, Option(help="Typical inputs: .npy, .npz, a folder of them, or text.")
+        Path | None,
+        Option(help="Typical inputs: .npy, .npz, text, CSV, JSON Lines, or a folder of arrays or images."),
     ] = None,
     heads: Annotated[int | None, Option(help="Attention heads. Needed for files of weights.")] = None,
     d_model: Annotated[int | None, Option(help="The example layer's width. Default: 512.")] = None,
@@ -112,6 +133,12 @@ def _export(
     standard_attention: Annotated[
         bool, Option("--standard-attention", help="The file's SelfAttention class is the documented layer.")
     ] = False,
+    labels: Annotated[
+        str | None, Option(metavar="A,B,...|FILE", help="A classifier's class names, in order.")
+    ] = None,
+    pixel_range: Annotated[
+        str | None, Option(metavar="LOW,HIGH", help="What black and white are to a Keras image model.")
+    ] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -146,6 +173,8 @@ def _export(
                 keep_samples=keep_samples,
                 custom_objects=custom_objects,
                 standard_attention=standard_attention,
+                labels=_labels(labels),
+                pixel_range=_pixel_range(pixel_range),
             )
     except ParityError as error:
         display.show(error.result, result_text, as_json)

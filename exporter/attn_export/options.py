@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from attn_export.boards.systems import BOARDS
@@ -46,8 +46,12 @@ class Options:
     keep_samples: bool = False
     custom_objects: CustomObjects = None
     standard_attention: bool = False
+    labels: Sequence[str] | None = None
+    pixel_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
+        _require_labels(self.labels)
+        _require_range(self.pixel_range)
         _one_of("format", self.format, FOR_FORMAT)
         _one_of("precision", self.precision, DEFAULT_MIN_SNR)
         _within("--heads", self.heads, 1, MAX_WIDTH)
@@ -121,6 +125,21 @@ def require_divisible(width: int, heads: int) -> None:
     if heads < 1 or width % heads:
         fitting = ", ".join(str(count) for count in range(1, 33) if width % count == 0)
         raise AttnError(f"{heads} heads do not divide the width {width}. Use a count that does: {fitting}.")
+
+
+def _require_labels(labels: Any) -> None:
+    if labels is not None and not (
+        isinstance(labels, list | tuple) and labels and all(isinstance(one, str) and one for one in labels)
+    ):
+        raise AttnError(f"--labels is {labels!r:.80}; expected a list of names, none of them empty.")
+
+
+def _require_range(ends: Any) -> None:
+    is_pair = isinstance(ends, list | tuple) and len(ends) == 2
+    if ends is not None and not (
+        is_pair and all(isinstance(end, Real) and math.isfinite(end) for end in ends) and ends[0] < ends[1]
+    ):
+        raise AttnError(f"--pixel-range is {ends!r}; expected the values of black and white, such as 0,1.")
 
 
 def _one_of(name: str, value: str, choices: Any) -> None:

@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -50,18 +51,13 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     from attn_runtime.commands import running
 
-    if arguments.output and arguments.output.suffix not in (".npy", ".npz"):
-        raise AttnError(f"--output is {arguments.output}; expected a name that ends in .npy or .npz.")
-    model = attn_runtime.load(**_loading(arguments))
-    if arguments.input:
-        records = running.run_file(model, arguments.input, arguments.output)
-    else:
-        texts = arguments.text or running.texts_in(arguments.text_file)
-        records = running.run_texts(model, texts, arguments.truncate, arguments.output)
+    request = running.Request(**{one.name: getattr(arguments, one.name) for one in fields(running.Request)})
+    records = running.run(attn_runtime.load(**_loading(arguments)), request)
     if arguments.json:
         print(json.dumps(records, indent=1))
     else:
-        print("\n".join(running.record_text(record) for record in records))
+        for record in records:
+            print(running.record_text(record))
     return PASSED
 
 
@@ -89,13 +85,20 @@ def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
         return sub
 
     command(_check, "compare the model with the original's recorded outputs")
-    run = command(_run, "run the model on arrays or text")
+    run = command(_run, "run the model on arrays, text or images")
     given = run.add_mutually_exclusive_group(required=True)
     given.add_argument("--input", "-i", type=Path, help=".npy, or .npz keyed by input name")
     given.add_argument("--text", action="append", help="a text; may be repeated")
     given.add_argument("--text-file", type=Path, help="UTF-8, one text a line")
+    given.add_argument("--document", type=Path, help="UTF-8, one text of any length")
+    given.add_argument("--image", type=Path, action="append", help="an image or a folder; may be repeated")
+    second = run.add_mutually_exclusive_group()
+    second.add_argument("--query", help="rank the texts by how well they match this")
+    second.add_argument("--question", help="find the answer to this in each text")
+    second.add_argument("--pair", action="append", help="the second text of a pair; one for each --text")
     run.add_argument("--output", "-o", type=Path, help=".npz for every output, .npy for the first")
     run.add_argument("--truncate", action="store_true", help="cut over-long texts instead of refusing them")
+    run.add_argument("--normalize", action="store_true", help="scale embeddings to length 1")
     bench = command(_bench, "measure latency and memory")
     bench.add_argument("--seconds", type=float, default=2.0, help="time spent measuring (default: 2)")
     tune = command(_tune, "find and remember the fastest settings that pass on this device", loads=False)

@@ -14,6 +14,16 @@ from safetensors.numpy import load_file
 from sentence_transformers import SentenceTransformer
 
 from tests.checkpoints import RECORDED, SENTENCES, seeded, write_checkpoint
+from tests.preprocessors import (
+    PAIRS,
+    PICTURE_SIZES,
+    PROCESSORS,
+    TEXTS,
+    TOKENIZERS,
+    picture,
+    write_processor,
+    write_tokenizer,
+)
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = SIZES | {"vocab_size": 160, "intermediate_size": 128, "max_position_embeddings": 34}
@@ -58,7 +68,23 @@ TINY = {
     "dinov2": (hf.Dinov2Model, IMAGE | {"image_size": 48, "mlp_ratio": 2}, CROP),
     "dinov2-labels": (hf.Dinov2ForImageClassification, IMAGE | LABELS | {"mlp_ratio": 2}, {}),
     "whisper": (hf.WhisperModel, AUDIO, {}),
+    "bert-reranker": (hf.BertForSequenceClassification, TEXT | {"num_labels": 1, "hidden_act": "silu"}, {}),
+    "bert-spans": (hf.BertForQuestionAnswering, TEXT, {}),
+    "xlm-roberta": (hf.XLMRobertaForTokenClassification, TEXT | LABELS | {"type_vocab_size": 1}, {}),
+    "mpnet": (hf.MPNetModel, TEXT | {"max_position_embeddings": 162}, {}),
+    "mpnet-labels": (hf.MPNetForSequenceClassification, TEXT | LABELS, {}),
+    "vit-wide": (
+        hf.ViTModel,
+        IMAGE | {"image_size": [16, 26], "patch_size": [8, 4], "intermediate_size": 128},
+        {},
+    ),
+    "dinov2-wide": (
+        hf.Dinov2Model,
+        IMAGE | {"mlp_ratio": 2},
+        {"preprocessor_config.json": {"crop_size": [16, 34]}},
+    ),
 }
+IMAGE_SIZES = {"dinov2": (32, 32), "vit-wide": (16, 26), "dinov2-wide": (16, 34)}
 REAL = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": hf.AutoModelForSequenceClassification,
     "dslim/bert-base-NER": hf.AutoModelForTokenClassification,
@@ -76,15 +102,18 @@ def inputs_for(config, size):
             "input_features": seeded("audio", (2, config.num_mel_bins, 2 * config.max_source_positions)) * 9
         }
     if hasattr(config, "patch_size"):
-        return {"pixel_values": seeded("image", (2, 3, size, size)) * size}
-    mask = (np.arange(12) < [[12], [7]]).astype(np.int64)
-    ids = np.where(mask, np.random.RandomState(0).randint(5, 160, (2, 12)), config.pad_token_id)
+        return {"pixel_values": seeded("image", (2, 3, *size)) * size[0]}
+    length = 160 if config.max_position_embeddings == 162 else 12  # past MPNet's farthest distance
+    mask = (np.arange(length) < [[length], [7]]).astype(np.int64)
+    ids = np.where(mask, np.random.RandomState(0).randint(5, 160, (2, length)), config.pad_token_id)
     return {"input_ids": ids, "attention_mask": mask}
 
 
 def outputs_of(model, inputs):
     encoder = model.encoder if model.config.model_type == "whisper" else model
     result = encoder.eval()(**{name: torch.tensor(array) for name, array in inputs.items()})
+    if "start_logits" in result:
+        return {"logits": torch.stack([result.start_logits, result.end_logits], -1).numpy()}
     name = "logits" if "logits" in result else "last_hidden_state"
     return {name: result[name].numpy()} | (
         {"embedding": result.pooler_output.numpy()} if isinstance(model, hf.Dinov2Model) else {}
@@ -106,8 +135,8 @@ def record_tiny(scratch):
         saved = json.loads((scratch / name / "config.json").read_text())
         descriptions[name] = {"files": {"config.json": saved} | files, "tensors": shapes}
         model = kind.from_pretrained(write_checkpoint(scratch / name, descriptions[name]))
-        inputs = inputs_for(model.config, 32 if name == "dinov2" else 24)
-        if name == "bert-labels":
+        inputs = inputs_for(model.config, IMAGE_SIZES.get(name, (24, 24)))
+        if name in ("bert-labels", "bert-reranker", "bert-spans"):
             inputs["token_type_ids"] = inputs["attention_mask"] * (np.arange(12) > 3)
         outputs = outputs_of(model, inputs)
         if "modules.json" in files:
@@ -124,13 +153,40 @@ def record_real():
         arrays[f"{name}/embedding"] = SentenceTransformer(name).encode(SENTENCES[1:])[:, :32]
     for name, kind in REAL.items():
         model = kind.from_pretrained(name)
-        inputs = {key: array[:1] for key, array in inputs_for(model.config, 224).items()}
+        inputs = {key: array[:1] for key, array in inputs_for(model.config, (224, 224)).items()}
         if "input_ids" in inputs:
             inputs = {"input_ids": np.array(hf.AutoTokenizer.from_pretrained(name)(SENTENCES[1:]).input_ids)}
         arrays |= {
             f"{name}/{key}": array[..., :32][:, :32] for key, array in outputs_of(model, inputs).items()
         }
     np.savez_compressed(RECORDED / "hub.npz", **arrays)
+
+
+def record_tokenizers(scratch):
+    recorded = {}
+    for name in TOKENIZERS:
+        tokenizer = hf.AutoTokenizer.from_pretrained(write_tokenizer(scratch / name, name))
+        cut = [
+            tokenizer(*pair, truncation=True, max_length=limit) for pair in PAIRS for limit in (15, 16, 200)
+        ]
+        recorded[name] = {
+            "texts": [tokenizer(text).input_ids for text in TEXTS],
+            "pairs": [[one.input_ids, one.get("token_type_ids")] for one in cut],
+            "offsets": [tokenizer(text, add_special_tokens=False).encodings[0].offsets for text in TEXTS],
+        }
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(one)}" for name, one in recorded.items())
+    (RECORDED / "tokenizers.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+def record_images(scratch):
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    arrays = {}
+    for name in PROCESSORS:
+        processor = AutoImageProcessor.from_pretrained(write_processor(scratch / name, name), backend="pil")
+        pixels = [processor(picture(*size)).pixel_values[0] for size in PICTURE_SIZES]
+        arrays[f"{name}/pixel_values"] = np.array(pixels)
+    np.savez_compressed(RECORDED / "images.npz", **arrays)
 
 
 def record_layers():
@@ -160,4 +216,6 @@ if __name__ == "__main__":
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         record_layers()
         record_tiny(Path(folder))
+        record_tokenizers(Path(folder))
+        record_images(Path(folder))
         record_real()

@@ -15,9 +15,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from attn_export.data import texts
 from attn_export.options import MAX_LENGTH
-from attn_runtime.arrays import Array, read_lines, reading
+from attn_runtime.arrays import Array, reading
 from attn_runtime.errors import AttnError
+from attn_runtime.tasks import images
 
 PIECE_BYTES = 4 << 20
 MAX_SAMPLE_BYTES = 1 << 30
@@ -25,7 +27,10 @@ MAX_SAMPLE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Data:
-    """Each piece is a string, an array or a dict of arrays; arrays may or may not have a batch axis."""
+    """Each piece is a string, a pair of strings, an image or its `Path`, an array or a dict of arrays.
+
+    Arrays may or may not have a batch axis.
+    """
 
     label: str
     first: Any
@@ -33,21 +38,27 @@ class Data:
 
     @property
     def is_text(self) -> bool:
-        return isinstance(self.first, str)
+        return isinstance(self.first, str | tuple)
+
+    @property
+    def is_images(self) -> bool:
+        return _is_image(self.first)
 
     def first_array(self, name: str) -> Array | None:
         """A look at one input, for sources that take their shapes from the data."""
         found = self.first.get(name) if isinstance(self.first, dict) else self.first
-        return None if found is None or self.is_text else found
+        return found if isinstance(found, np.ndarray) else None
 
 
 def open_data(given: Any) -> Data:
+    if isinstance(given, tuple) and len(given) in (2, 3) and _is_many(given[0]):
+        given = given[0]  # (inputs, targets), as Keras's fit takes them
     if isinstance(given, str | os.PathLike):
         label, pieces = str(given), _from_path(Path(given))
     elif isinstance(given, Mapping) or hasattr(given, "shape"):
-        label, pieces = "the data", iter([_plain(given)])
+        label, pieces = "the data", iter(_plain(given))
     elif isinstance(given, Iterable):
-        label, pieces = "the data", map(_plain, given)
+        label, pieces = "the data", chain.from_iterable(map(_plain, given))
     else:
         raise AttnError(f"the data is a {type(given).__name__}; expected a path, an array or an iterable.")
     first = next(pieces, None)
@@ -56,32 +67,50 @@ def open_data(given: Any) -> Data:
     return Data(label, first, chain([first], pieces))
 
 
-def _plain(piece: Any) -> Any:
-    if isinstance(piece, tuple) and piece:  # (inputs, targets), as Keras's fit takes them
-        piece = piece[0]
-    if isinstance(piece, str):
-        return piece
+def _is_many(value: Any) -> bool:
+    return isinstance(value, list | Mapping) or hasattr(value, "shape")
+
+
+def _is_image(piece: Any) -> bool:
+    return isinstance(piece, os.PathLike) or images.is_picture(piece)
+
+
+def _plain(piece: Any) -> Iterable[Any]:
+    """The pieces in one item of the user's iterable."""
+    if isinstance(piece, tuple) and len(piece) == 2 and all(isinstance(one, str) for one in piece):
+        return [piece]
+    if isinstance(piece, tuple) and piece:  # (inputs, targets)
+        return _plain(piece[0])
+    if _is_image(piece):
+        return [piece]
+    found = texts.of_record(piece, "the data") if isinstance(piece, Mapping) else texts.strings_in(piece)
+    if found:
+        return found
     try:
         if isinstance(piece, Mapping):
-            return {name: np.asarray(value) for name, value in piece.items()}
-        return np.asarray(piece)
+            return [{name: np.asarray(value) for name, value in piece.items()}]
+        return [np.asarray(piece)]
     except ValueError:
         raise AttnError("a piece of the data is ragged; expected an array or a dict of arrays.") from None
 
 
 def _from_path(path: Path) -> Iterator[Any]:
     if not path.exists():
-        raise AttnError(f"{path} does not exist. Expected .npy, .npz, a folder of them, or a text file.")
+        raise AttnError(
+            f"{path} does not exist. Expected .npy, .npz, a text file, or a folder of arrays or images."
+        )
     if path.is_dir():
-        for file in sorted(path.iterdir()):
-            if file.suffix.lower() in (".npy", ".npz") and not file.name.startswith("."):
-                yield from _from_numpy(file)
+        visible = (file for file in sorted(path.iterdir()) if not file.name.startswith("."))
+        arrays = [file for file in visible if file.suffix.lower() in (".npy", ".npz")]
+        yield from chain.from_iterable(map(_from_numpy, arrays)) if arrays else images.files_under(path)
     elif path.suffix.lower() in (".npy", ".npz"):
         yield from _from_numpy(path)
+    elif path.suffix.lower() in images.SUFFIXES:
+        yield path
     else:
         if path.is_file():
-            sum(1 for _ in read_lines(path))  # a bad line is reported before the slow work starts
-        yield from filter(None, read_lines(path))
+            sum(1 for _ in texts.of_file(path))  # a bad line is reported before the slow work starts
+        yield from texts.of_file(path)
 
 
 class _Rows:

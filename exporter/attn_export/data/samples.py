@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 from attn_export.data.reading import Data
 from attn_export.model.original import Forward, Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.task import Images, Task, Text
 from attn_runtime.errors import AttnError
+from attn_runtime.tasks import images, raw
 
 MAX_WAITING_BATCHES = 8
 
 
 def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arrays]:
     """Samples of one row each, at their own lengths."""
-    signature, pieces = original.signature, data.pieces
-    if data.is_text:
-        if original.read_text is None:
-            expected = ", ".join(f"{spec.name} {spec.shape_text()}" for spec in signature.inputs)
-            raise AttnError(
-                f"{data.label} is text, and this source has no tokenizer. Give .npy or .npz arrays: "
-                f"{expected}."
-            )
-        pieces = original.read_text(pieces, notes)
-    for piece in pieces:
+    signature, settings = original.signature, original.task.preprocessor
+    for piece in _as_arrays(data, original, notes):
         try:
-            named, _ = inputs.with_batch_axis(signature, piece)
+            named, _ = inputs.with_batch_axis(signature, raw.finished(signature, settings, piece))
             for row in range(max(max(len(array) if array.ndim else 1 for array in named.values()), 1)):
                 one = {name: array[row : row + 1] if array.ndim else array for name, array in named.items()}
                 arrays, _, lengths = inputs.validate(signature, one)
@@ -36,6 +33,33 @@ def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arr
                 yield {spec.name: arrays[spec.name].copy() for spec in signature.inputs}  # frees the piece
         except AttnError as error:
             raise AttnError(f"{data.label} does not fit the model: {error}") from None
+
+
+def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any]:
+    """Text and images go through the code that prepares them on the device."""
+    settings, spec = original.task.preprocessor, original.signature.inputs[0]
+    if not (data.is_text or data.is_images):
+        return data.pieces
+    if isinstance(settings, Images) and (data.is_images or os.path.isfile(str(data.first))):  # noqa: PTH113
+        return (
+            {spec.name: images.prepare(settings, spec, one, "an image of the data")} for one in data.pieces
+        )
+    if data.is_text and original.read_text:
+        return original.read_text(map(partial(_text_item, original.task), data.pieces), notes)
+    found = (
+        "is text, and this source has no tokenizer"
+        if data.is_text
+        else "holds images, and this source takes none"
+    )
+    expected = ", ".join(f"{one.name} {one.shape_text()}" for one in original.signature.inputs)
+    others = "text, or " * bool(original.read_text) + "a folder of images, or " * isinstance(settings, Images)
+    raise AttnError(f"{data.label} {found}. Give {others}.npy or .npz arrays: {expected}.")
+
+
+def _text_item(task: Task, item: Any) -> Any:
+    """Two strings are a text and its target, unless the model takes pairs and the second is no label."""
+    takes_pairs = isinstance(task.preprocessor, Text) and task.preprocessor.pairs != "refused"
+    return item[0] if isinstance(item, tuple) and (not takes_pairs or item[1] in task.labels) else item
 
 
 def sample_bytes(signature: Signature) -> int:

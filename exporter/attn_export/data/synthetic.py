@@ -9,12 +9,15 @@ from itertools import count
 import numpy as np
 
 from attn_export.data.profile import Level
-from attn_export.model.original import Original
+from attn_export.model.original import Original, TextItem
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Lengths, Role, TensorSpec
+from attn_runtime.bundle.task import Images, Text
+from attn_runtime.tasks import images
+from attn_runtime.tasks.items import token_limit
 
-_FEWEST_TOKENS_A_SENTENCE = 8
+_FEWEST_TOKENS_A_SENTENCE, _MOST_SENTENCES = 8, 2048
 
 
 def synthetic_samples(
@@ -22,7 +25,8 @@ def synthetic_samples(
 ) -> Iterator[Arrays]:
     """An endless stream that visits each graph in turn, with padding in every other round.
 
-    Values are at the `profile`'s level, with its spread times `calm`. A model that reads text gets prose.
+    Values are at the `profile`'s level, with its spread times `calm`. A model that reads text gets prose,
+    and one that takes photographs gets pictures.
     """
     random, signature = np.random.default_rng(seed), original.signature
     for turn in count():
@@ -42,8 +46,19 @@ def _from_prose(original: Original, graph: Lengths, random: np.random.Generator)
         return None
     signature = original.signature
     sentences = files(__package__).joinpath("prose.txt").read_text("utf-8").splitlines()
-    text = " ".join(random.choice(sentences, graph[0] // _FEWEST_TOKENS_A_SENTENCE + 1))
-    sample = next(original.read_text([text], []), None)
+    length = graph[0] if graph else token_limit(signature)
+    text = " ".join(random.choice(sentences, min(length // _FEWEST_TOKENS_A_SENTENCE + 1, _MOST_SENTENCES)))
+    item: TextItem = text
+    settings = original.task.preprocessor
+    if (
+        isinstance(settings, Text)
+        and settings.pairs != "refused"
+        and (settings.pairs == "expected" or random.random() < 0.25)
+    ):
+        # The query is short, so that both texts are in the shortest graph. Half of them match the text.
+        words = (text if random.random() < 0.5 else str(random.choice(sentences))).split()
+        item = (" ".join(words[: min(max(length // 5, 1), 10)]), text)
+    sample = next(original.read_text([item], []), None)
     if sample is None:
         return None
     whole = inputs.pad(signature, inputs.validate(signature, sample)[0], signature.graphs[-1])
@@ -59,9 +74,12 @@ def _draw(
     random: np.random.Generator,
 ) -> Array:
     shape = original.signature.shape(spec, 1, graph)
+    settings = original.task.preprocessor
     values: Array
     if spec.role is Role.MASK:
         values = np.ones(shape)
+    elif isinstance(settings, Images) and settings.low:
+        values = images.scaled(settings, _picture(*images.size_of(settings, spec), calm, random)[None])
     elif level:
         values = level.draw(shape, random, calm)
     elif spec.limit or np.dtype(spec.dtype).kind != "f":
@@ -69,6 +87,15 @@ def _draw(
     else:
         values = calm * (random.random(shape) if original.uniform_inputs else random.standard_normal(shape))
     return values.astype(spec.dtype)
+
+
+def _picture(height: int, width: int, channels: int, calm: float, random: np.random.Generator) -> Array:
+    """Noise with a photograph's spectrum, which falls with frequency, and more brightness than colour."""
+    frequencies = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)) + 1 / max(height, width)
+    noise = random.standard_normal((channels + 1, height, width))
+    fields = np.fft.irfft2(np.fft.rfft2(noise) / frequencies**1.2, (height, width))
+    picture = np.moveaxis(fields[0] + 0.4 * fields[1:], 0, -1)
+    return np.clip(np.rint(120 + calm * 60 * picture / picture.std()), 0, 255)
 
 
 def _clear_padding(original: Original, spec: TensorSpec, values: Array, real_share: float) -> None:

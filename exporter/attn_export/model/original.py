@@ -18,7 +18,8 @@ from attn_runtime.inputs import row_count, take_rows
 Tensor: TypeAlias = Any
 Tensors = dict[str, Tensor]
 Forward = Callable[[Tensors], Tensors]
-TextReader = Callable[[Iterable[str], list[str]], Iterator[Arrays]]  # (lines, notes to add to) -> samples
+TextItem: TypeAlias = str | tuple[str, str]  # a pair only if the task's preprocessor takes pairs
+TextReader = Callable[[Iterable[Any], list[str]], Iterator[Arrays]]  # (items, notes to add to) -> samples
 
 
 @dataclass(frozen=True)

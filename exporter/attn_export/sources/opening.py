@@ -12,12 +12,20 @@ from attn_export.options import Options
 from attn_export.sources import single_layer
 from attn_export.sources.hub.opening import open_checkpoint
 from attn_export.sources.keras import files, models, user_code
+from attn_export.sources.meaning import with_images, with_labels
 from attn_export.sources.naming import kind_of, stem_of
 from attn_export.sources.weights import archives
 from attn_runtime.errors import AttnError
 
 
 def open_source(source: Any, options: Options, data: Data | None) -> Original:
+    # Some sources take their shapes from the data, and photographs have none until they are prepared.
+    original = _open(source, options, None if data and data.is_images else data)
+    original = with_images(original, options.pixel_range)
+    return with_labels(original, options.labels) if options.labels else original
+
+
+def _open(source: Any, options: Options, data: Data | None) -> Original:
     kind = kind_of(source)
     if kind != "keras" and (options.custom_objects is not None or options.standard_attention):
         raise AttnError(

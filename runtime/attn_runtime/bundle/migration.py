@@ -36,7 +36,13 @@ def _task(fields: Fields) -> Fields:
     if task["kind"] == "classification":
         task["scoring"] = "sigmoid" if stated.get("multi_label") or len(task["labels"]) == 1 else "softmax"
     if "tokenizer.json" in fields["files"]:
-        preprocessor = {"kind": "text", "normal_form": "NFC"}
+        # Without this input, there is no telling a model that has no segments from one that lost them.
+        has_segments = any(spec["name"] == "token_type_ids" for spec in fields["signature"]["inputs"])
+        preprocessor = {
+            "kind": "text",
+            "normal_form": "NFC",
+            "pairs": "allowed" if has_segments else "refused",
+        }
     else:
         kinds = {"pixel_values": "images", "input_features": "audio"} if stated else {}
         preprocessor = {"kind": kinds.get(first, "arrays")}

@@ -19,11 +19,21 @@ class Text(Preprocessor):
     kind: str = field(init=False, default="text")
     normal_form: str | None = None  # a Unicode form to apply first
     scheme: str = "tokenizers"  # whose format the file has; "keras" is a TextVectorization layer's settings
+    pairs: str = "refused"  # two texts as one input: "refused", "allowed" or "expected"
+    separator: int | None = None  # the id that ends a pair's first text, if the model takes segment ids
 
 
 @dataclass(frozen=True)
 class Images(Preprocessor):
+    """Resize, crop the centre to the model's input, then map each channel's 0 to 255 onto `low` to `high`."""
+
     kind: str = field(init=False, default="images")
+    low: tuple[float, ...] = ()  # by channel; empty if the source does not say
+    high: tuple[float, ...] = ()
+    resize: tuple[int, ...] = ()  # height and width, or the shorter side alone, or nothing
+    crop: bool = False
+    resample: int = 2  # Pillow's number for the filter; this one is bilinear
+    channels_first: bool = True
 
 
 @dataclass(frozen=True)
@@ -56,5 +66,12 @@ class Classification(Task):
     scoring: str = "softmax"  # what makes scores of the output: "softmax", "sigmoid" or "none"
 
 
+@dataclass(frozen=True)
+class Answering(Task):
+    """The output is [batch, seq, 2]: each token's logits for starting and for ending the answer."""
+
+    kind: str = field(init=False, default="answering")
+
+
 PREPROCESSORS = {kind.kind: kind for kind in (Preprocessor, Text, Images, Audio)}
-TASKS = {kind.kind: kind for kind in (Task, Embedding, Classification)}
+TASKS = {kind.kind: kind for kind in (Task, Embedding, Classification, Answering)}

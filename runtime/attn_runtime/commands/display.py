@@ -25,6 +25,10 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def progress_text(done: int, total: int | None, width: int = 30) -> str:
+    return f"[{'#' * (width * done // total):<{width}}] {done}/{total}" if total else f"{done} done"
+
+
 def db(value: float | None) -> str:
     return "-" if value is None else "identical" if value >= 200 else f"{value:.1f} dB"
 

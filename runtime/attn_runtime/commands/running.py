@@ -1,18 +1,114 @@
-"""The `run` command: files or texts in, files and printable records out."""
+"""The `run` command: files, texts or images in, files and printable records out."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from attn_runtime import arrays, inputs
+from attn_runtime import arrays, console, inputs
+from attn_runtime.bundle.task import Classification, Images, Text
+from attn_runtime.commands import display
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model
+from attn_runtime.tasks import images, labels
+from attn_runtime.tasks.items import Progress
 
 Record = dict[str, Any]
+REDRAW_SECONDS = 0.1
+_NEEDS = {"query": "rerank", "question": "answer", "pair": "classify", "normalize": "embed"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's flags."""
+
+    input: Path | None = None
+    text: list[str] | None = None
+    text_file: Path | None = None
+    document: Path | None = None
+    image: list[Path] | None = None
+    query: str | None = None
+    question: str | None = None
+    pair: list[str] | None = None
+    output: Path | None = None
+    truncate: bool = False
+    normalize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.output and self.output.suffix not in (".npy", ".npz"):
+            raise AttnError(f"--output is {self.output}; expected a name that ends in .npy or .npz.")
+        if self.pair and len(self.pair) != len(self.text or ()):
+            raise AttnError(
+                f"got {len(self.pair)} --pair and {len(self.text or ())} --text; give one for each."
+            )
+        if self.input and self.task_flags:
+            raise AttnError(
+                f"--{self.task_flags[0]} is not for --input, which gives raw outputs. Leave it out."
+            )
+
+    @property
+    def task_flags(self) -> list[str]:
+        return [flag for flag in _NEEDS if getattr(self, flag) not in (None, False)]
+
+
+def run(model: Model, request: Request) -> list[Record]:
+    if request.input:
+        return _run_file(model, request.input, request.output)
+    _require_fit(model, request)
+    items = _items(model, request)
+    if "embed" in model.methods:
+        return _embeddings(model, request, items)
+    with _progress(len(items)) as progress:
+        records = list(_answers(model, request, items, progress))
+    if request.output:
+        names = [name for name in (records[0] if records else ("label",)) if name != "text"]
+        arrays.write_arrays(
+            request.output, {name: np.array([one[name] for one in records]) for name in names}
+        )
+    return records
+
+
+def _require_fit(model: Model, request: Request) -> None:
+    is_for_images = isinstance(model.task.preprocessor, Images)
+    if not model.methods or bool(request.image) != is_for_images:
+        takes = "--image or " * is_for_images + "--text or " * isinstance(model.task.preprocessor, Text)
+        raise AttnError(
+            f"got {'images' if request.image else 'text'}; this bundle's task is {model.task.kind}, and it "
+            f"takes {takes if model.methods else ''}--input."
+        )
+    for flag in request.task_flags:
+        if _NEEDS[flag] not in model.methods:
+            raise AttnError(
+                f"--{flag} needs a bundle that can {_NEEDS[flag]}; this one's task is {model.task.kind}. "
+                "Leave the flag out."
+            )
+    if "answer" in model.methods and request.question is None:
+        raise AttnError("this bundle finds answers in the text. Add --question.")
+
+
+def _items(model: Model, request: Request) -> list[Any]:
+    if request.image:
+        return [str(file) for path in request.image for file in _images_at(path)]
+    if request.document:
+        return [_document(request.document)]
+    if request.pair:
+        return list(zip(request.text or (), request.pair))
+    texts = texts_in(request.text_file) if request.text_file else list(request.text or ())
+    settings = model.task.preprocessor
+    if isinstance(settings, Text) and settings.pairs == "expected" and not request.task_flags:
+        if unpaired := [number for number, text in enumerate(texts, 1) if text.count("\t") != 1]:
+            raise AttnError(
+                f"text {unpaired[0]} is a single text; this bundle scores pairs. Add "
+                f"{'--query or ' * ('rerank' in model.methods)}--pair, or put one tab between the two texts."
+            )
+        return [tuple(text.split("\t")) for text in texts]
+    return texts
 
 
 def texts_in(path: Path) -> list[str]:
@@ -25,7 +121,30 @@ def texts_in(path: Path) -> list[str]:
     return texts
 
 
-def run_file(model: Model, source: Path, destination: Path | None) -> list[Record]:
+def _document(path: Path) -> str:
+    try:
+        # Line ends stay as they are, so that offsets count the file's own characters.
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            text = file.read(arrays.MAX_LINE_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise AttnError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise AttnError(f"{path} has NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    if len(text) > arrays.MAX_LINE_CHARACTERS:
+        raise AttnError(f"{path} has over {arrays.MAX_LINE_CHARACTERS} characters, the limit. Split it.")
+    if not text.strip():
+        raise AttnError(f"{path} is empty; expected a text.")
+    return text
+
+
+def _images_at(path: Path) -> list[Path]:
+    files = list(images.files_under(path)) if path.is_dir() else [path]
+    if not files:
+        raise AttnError(f"{path} holds no images; expected files named {', '.join(images.SUFFIXES)}.")
+    return files
+
+
+def _run_file(model: Model, source: Path, destination: Path | None) -> list[Record]:
     named, single = inputs.with_batch_axis(model.signature, arrays.read_arrays(source))
     outputs = model.run(named)
     if destination:
@@ -33,28 +152,84 @@ def run_file(model: Model, source: Path, destination: Path | None) -> list[Recor
     records: list[Record] = [
         {"output": name, "shape": list(array.shape[single:])} for name, array in outputs.items()
     ]
-    if model.task.labels and model.task.output and outputs[model.task.output].ndim == 2:
-        records += [{"label": model.task.labels[best]} for best in outputs[model.task.output].argmax(-1)]
+    if "classify" in model.methods:
+        task = model.task_of(Classification)
+        records += [{"label": label} for label, _ in labels.best(task, outputs[str(task.output)])]
     return records
 
 
-def run_texts(model: Model, texts: Sequence[str], truncate: bool, destination: Path | None) -> list[Record]:
-    if model.task.kind == "classification":
-        answers = model.classify(texts, truncate=truncate)
-        if destination:
-            labels, scores = zip(*answers)
-            arrays.write_arrays(destination, {"label": np.array(labels), "score": np.array(scores)})
-        return [
-            {"label": label, "score": score, "text": text} for (label, score), text in zip(answers, texts)
-        ]
-    embeddings = model.embed(texts, truncate=truncate)
-    if destination:
-        arrays.write_arrays(destination, {"embedding": embeddings})
-        return [{"output": "embedding", "shape": list(embeddings.shape)}]
-    return [{"embedding": row.tolist()} for row in embeddings]
+def _embeddings(model: Model, request: Request, items: list[Any]) -> list[Record]:
+    places: dict[str, Sequence[Any]] = {"image": items} if request.image else {}
+    with _progress(None if request.document else len(items)) as progress:
+        if request.document:
+            chunks = model.embed_chunks(items[0], normalize=request.normalize, progress=progress)
+            places = {"start": [one.start for one in chunks], "end": [one.end for one in chunks]}
+            rows = np.array([one.embedding for one in chunks])
+        else:
+            rows = model.embed(
+                items, truncate=request.truncate, normalize=request.normalize, progress=progress
+            )
+    if request.output:
+        arrays.write_arrays(
+            request.output, {"embedding": rows, **{key: np.array(places[key]) for key in places}}
+        )
+        return [{"output": "embedding", "shape": list(rows.shape)}]
+    return [
+        {**{key: places[key][at] for key in places}, "embedding": row.tolist()} for at, row in enumerate(rows)
+    ]
+
+
+def _answers(model: Model, request: Request, items: list[Any], progress: Progress) -> Iterator[Record]:
+    if request.query is not None:
+        for index, score in model.rerank(request.query, items, truncate=request.truncate, progress=progress):
+            yield {"index": index, "score": score, "text": items[index]}
+    elif "classify" in model.methods:
+        answers = model.classify(items, truncate=request.truncate, progress=progress)
+        for (label, score), item in zip(answers, items):
+            names = ("text", "pair") if isinstance(item, tuple) else ("image" if request.image else "text",)
+            yield {"label": label, "score": score, **dict(zip(names, item if names[1:] else [item]))}
+    else:
+        for index, text in enumerate(items):
+            if text.strip() or len(items) == 1:  # a blank line between paragraphs has nothing to find
+                spans = (
+                    model.entities(text)
+                    if request.question is None
+                    else [model.answer(request.question, text)]
+                )
+                yield from ({"index": index, **span._asdict()} for span in spans)
+            if progress:
+                progress(1)
+
+
+@contextmanager
+def _progress(total: int | None) -> Iterator[Progress]:
+    """A bar on a terminal, which is cleared at the end."""
+    stream, done, drawn = console.terminal(), 0, 0.0
+    if not stream.isatty():
+        yield None
+        return
+
+    def advance(count: int) -> None:
+        nonlocal done, drawn
+        done += count
+        if done == total or time.monotonic() - drawn > REDRAW_SECONDS:
+            drawn = time.monotonic()
+            print(f"\r{display.progress_text(done, total)}", end="", file=stream, flush=True)
+
+    try:
+        yield advance
+    finally:
+        print("\r\x1b[K", end="", file=stream, flush=True)
 
 
 def record_text(record: Record) -> str:
-    if "embedding" in record:
-        return " ".join(f"{value:.6f}" for value in record["embedding"])
-    return "\t".join(f"{value:.4f}" if isinstance(value, float) else str(value) for value in record.values())
+    """One line, with tabs between the fields."""
+    return "\t".join(_field_text(name, value) for name, value in record.items())
+
+
+def _field_text(name: str, value: Any) -> str:
+    if name == "embedding":
+        return " ".join(f"{one:.6f}" for one in value)
+    return (
+        f"{value:.4f}" if isinstance(value, float) else " ".join(str(value).splitlines()).replace("\t", " ")
+    )

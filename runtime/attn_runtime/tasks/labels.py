@@ -16,5 +16,7 @@ def scores_of(task: Classification, output: Array) -> Array:
 
 
 def best(task: Classification, output: Array) -> list[tuple[str, float]]:
-    rows = zip(scores_of(task, output), output.argmax(1))
-    return [(task.labels[index], float(scores[index])) for scores, index in rows]
+    scores = scores_of(task, output)
+    if output.shape[1] == 1 and len(task.labels) == 2:  # the one score is the second label's
+        output = scores = np.hstack([1 - scores, scores])
+    return [(task.labels[index], float(row[index])) for row, index in zip(scores, output.argmax(1))]

@@ -20,7 +20,11 @@ from attn_runtime.bundle.signature import TensorSpec
 from attn_runtime.bundle.task import Preprocessor, Task
 
 _TANH_GELU = partial(keras.activations.gelu, approximate=True)
-_ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "gelu_new": _TANH_GELU, "gelu_pytorch_tanh": _TANH_GELU}
+_ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"} | dict.fromkeys(
+    ("gelu_new", "gelu_pytorch_tanh"), _TANH_GELU
+)
+
+Masking = Callable[[Tensor], Tensor]  # [batch, seq] with 1 for real tokens -> what each attention layer gets
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,28 @@ class BlockNames:
 class Stack:
     """A family's blocks, not yet read."""
 
-    names: BlockNames
+    spellings: tuple[BlockNames, ...]  # releases of transformers differ
     count: int
     heads: int
     width: int
     activation: str
     epsilon: float
+    own_attention: Callable[[Attention, str], Any] | None = None  # makes the layer, if it is not standard
+
+    def names_in(self, checkpoint: Checkpoint) -> BlockNames:
+        present = (
+            one
+            for one in self.spellings
+            if f"{one.prefix.format(0)}{one.attention[0]}.weight" in checkpoint.tensors
+        )
+        return next(present, self.spellings[0])
 
     def attention(self, checkpoint: Checkpoint, index: int) -> Attention:
         require_divisible(self.width, self.heads)
-        prefix = self.names.prefix.format(index)
+        names = self.names_in(checkpoint)
+        prefix = names.prefix.format(index)
         linears = (
-            checkpoint.tensors.torch_linear(prefix + name, self.width, self.width)
-            for name in self.names.attention
+            checkpoint.tensors.torch_linear(prefix + name, self.width, self.width) for name in names.attention
         )
         return Attention(self.heads, *linears)
 
@@ -80,10 +93,15 @@ class Head:
 
 @dataclass(frozen=True)
 class Family:
+    """The parts are made on demand, as that reads the weights."""
+
+    class_prefix: str  # of its classes in transformers
+    heads: tuple[str, ...]  # what may follow "For" in their names
     stack: Stack
     stem: Callable[[], Stem]
     head: Callable[[], Head]
     final_norm: str | None = None
+    masking: Callable[[], Masking] = lambda: lambda keep: keep
 
 
 def filled(layer: Any, shape: tuple[Any, ...], *weights: Array) -> Any:
@@ -112,7 +130,7 @@ def norm(checkpoint: Checkpoint, prefix: str, name: str, stack: Stack) -> Any:
 
 
 def activation(checkpoint: Checkpoint, name: str) -> Any:
-    if name not in _ACTIVATIONS:
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
         raise checkpoint.unsupported(f"the activation {name!r}", f"{', '.join(_ACTIVATIONS)} are")
     return _ACTIVATIONS[name]
 
@@ -126,9 +144,15 @@ class Block(keras.layers.Layer):
         self, checkpoint: Checkpoint, stack: Stack, index: int, first_token_only: bool = False
     ) -> None:
         super().__init__(name=f"block{index}")
-        names, prefix = stack.names, stack.names.prefix.format(index)
+        names, weights = stack.names_in(checkpoint), stack.attention(checkpoint, index)
+        prefix = names.prefix.format(index)
         self.pre_norm, self.first_token_only = names.pre_norm, first_token_only
-        self.attention = EncoderAttention.from_weights(stack.attention(checkpoint, index), name="attention")
+        self.attention = (
+            stack.own_attention(weights, "attention")
+            if stack.own_attention
+            else EncoderAttention.from_weights(weights, name="attention")
+        )
+        self.attention.first_query_only = first_token_only
         self.norm1, self.norm2 = (
             norm(checkpoint, prefix + name, f"norm{number}", stack)
             for number, name in enumerate(names.norms, 1)

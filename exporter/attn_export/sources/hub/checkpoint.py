@@ -1,48 +1,115 @@
-"""A Hugging Face checkpoint's files, from a folder or from the hub."""
+"""An opened Hugging Face checkpoint.
+
+The model that we build from it is also the judge of the export. So whatever is in a checkpoint and is
+not implemented has to be refused here: no later check could see it.
+"""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-from attn_export.sources.naming import kind_of
+from attn_export.quantize.weights import Linear
+from attn_export.sources.hub.files import Files
 from attn_export.sources.weights.tensor_files import TensorFile, open_tensors
-from attn_runtime.errors import AttnError, first_line
+from attn_runtime.arrays import Array
+from attn_runtime.errors import AttnError
 
-_FILES = ["*.json", "vocab.txt", "model.safetensors", "model-*-of-*.safetensors"]
-_BASE_PREFIX = re.compile(r"^(bert|distilbert|roberta|vit|dinov2|model)\.")
+_BASE_PREFIX = re.compile(r"^(bert|distilbert|roberta|mpnet|vit|dinov2|model)\.")
 _LEGACY_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+# Index buffers, and the parts of a stock model that only training or another head uses.
+_UNUSED = re.compile(
+    r"embeddings\.(position_ids|token_type_ids|mask_token)$|pooler\.dense\.(weight|bias)$"
+    r"|cls\.(predictions|seq_relationship)\.|lm_head\.|vocab_(transform|layer_norm|projector)\."
+    r"|decoder\.|proj_out\."
+)
+
+
+class Tensors:
+    """A checkpoint's tensors, named as in the base model. It remembers which were read."""
+
+    def __init__(self, file: TensorFile) -> None:
+        self._file = file
+        self.unread = set(file.names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file
+
+    def get(self, name: str, *shape: int | None) -> Array:
+        self.unread.discard(name)
+        return self._file.get(name, *shape)
+
+    def torch_linear(self, prefix: str, inputs: int | None = None, outputs: int | None = None) -> Linear:
+        self.unread -= {f"{prefix}.weight", f"{prefix}.bias"}
+        return self._file.torch_linear(prefix, inputs, outputs)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
-    folder: Path
+    files: Files
     config: dict[str, Any]
-    tensors: TensorFile  # named as in the base model, without the prefix that a head adds
+    open_files: ExitStack
 
-    def json(self, file: str) -> Any:
-        """A JSON file of the checkpoint, or None if it has none."""
-        return _read_json(self.folder / file)
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """The first use downloads the weights, so check the settings before it."""
+        stored = self.open_files.enter_context(open_tensors(*self.files.weights()))
+        renamed = stored.renamed(_base_name)
+        if len(renamed.names) < len(stored.names):
+            raise self.unsupported("two copies of its model", "one model in a checkpoint is")
+        return Tensors(renamed)
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """A JSON object of the checkpoint; empty if it has no such file."""
+        found = self.files.json(file)
+        if not isinstance(found, dict | None):
+            raise AttnError(f"{self.name}: {file} holds a {type(found).__name__}; expected a JSON object.")
+        return found or {}
 
     def size(self, key: str) -> int:
+        return self._positive(key, self.config.get(key))
+
+    def sides(self, key: str) -> tuple[int, int]:
+        """A height and a width, of which a config may give one for both."""
         value = self.config.get(key)
+        height, width = value if isinstance(value, list) and len(value) == 2 else (value, value)
+        return self._positive(key, height), self._positive(key, width)
+
+    def _positive(self, key: str, value: Any) -> int:
         if not isinstance(value, int) or value < 1:
             raise AttnError(
                 f"{self.name}: config.json has {key} = {value!r}; expected a positive whole number."
             )
         return value
 
-    def require(self, **implemented: Any) -> None:
-        """Refuse a config option whose value is not the one that we implement."""
+    def require(self, file: str = "config.json", /, **implemented: Any) -> None:
+        """Refuse an option whose value is not the one that we implement."""
+        found = self.settings(file)
         for key, value in implemented.items():
-            if self.config.get(key) not in (None, value):
-                raise self.unsupported(f"{key} = {self.config[key]!r}", f"only {value!r} is")
+            if found.get(key) not in (None, value):
+                raise self.unsupported(f"{key} = {found[key]!r} in {file}", f"only {value!r} is")
+
+    def require_all_read(self, prefixes: Sequence[str] = ("",)) -> None:
+        unread = sorted(
+            name
+            for name in self.tensors.unread
+            if name.startswith(tuple(prefixes)) and not _UNUSED.match(name)
+        )
+        if unread:
+            more = f" and {len(unread) - 4} more" * (len(unread) > 4)
+            raise AttnError(
+                f"{self.name} has tensors that a stock {self.config['model_type']} model of these sizes "
+                f"does not use: {', '.join(unread[:4])}{more}. Without them it would be another model. "
+                "If they are an adapter, merge it with peft's merge_and_unload and save the model again."
+            )
 
     def unsupported(self, found: str, supported: str) -> AttnError:
         return AttnError(
@@ -50,37 +117,18 @@ class Checkpoint:
         )
 
     @property
+    def architecture(self) -> str:
+        """The model's class in transformers; empty if the config names none."""
+        return str((self.config.get("architectures") or [""])[0])
+
+    @property
     def head(self) -> str:
         """What follows "For" in the architecture's name, such as SequenceClassification; else empty."""
-        architecture: str = (self.config.get("architectures") or [""])[0]
-        return architecture.partition("For")[2]
+        return self.architecture.partition("For")[2]
 
     def labels(self, count: int) -> tuple[str, ...]:
         names = self.config.get("id2label") or {}
         return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else None
-    except ValueError as error:
-        raise AttnError(f"{path} is not valid JSON ({first_line(error)}). Download it again.") from None
-
-
-def _download(name: str) -> Path:
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise AttnError(
-            f"{name} is a Hugging Face id, which needs the `hub` extra: pip install '.[hub]'."
-        ) from None
-    try:
-        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["onnx/*", "coreml/*"]))
-    except Exception as error:  # the client's errors come from several libraries
-        raise AttnError(
-            f"{name} is not a file here, and downloading it from Hugging Face failed: {first_line(error)}. "
-            "Check the name and the connection, or give a folder."
-        ) from None
 
 
 def _base_name(name: str) -> str:
@@ -91,17 +139,16 @@ def _base_name(name: str) -> str:
 
 @contextmanager
 def opened(name: str) -> Iterator[Checkpoint]:
-    folder = _download(name) if kind_of(name) == "hub" else Path(name)
-    config = _read_json(folder / "config.json")
+    files = Files.of(name)
+    if (files.folder / "adapter_config.json").is_file():
+        raise AttnError(
+            f"{name} has an adapter_config.json; expected a whole model. Merge the adapter with peft's "
+            "merge_and_unload, and save the result in a new folder."
+        )
+    config = files.json("config.json")
     if not isinstance(config, dict):
         raise AttnError(
             f"{name} has no config.json; expected a Hugging Face checkpoint as save_pretrained writes it."
         )
-    files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("model-*-of-*.safetensors"))
-    if not files:
-        raise AttnError(
-            f"{name} has no model.safetensors. Pickled weights such as pytorch_model.bin are never opened; "
-            "save the model again with save_pretrained."
-        )
-    with open_tensors(*files) as tensors:
-        yield Checkpoint(name, folder, config, tensors.renamed(_base_name))
+    with ExitStack() as open_files:
+        yield Checkpoint(files, config, open_files)

@@ -10,18 +10,16 @@ import tensorflow as tf
 from attn_export.model.original import Tensor, Tensors
 from attn_export.sources.hub.blocks import Head, dense
 from attn_export.sources.hub.checkpoint import Checkpoint
+from attn_export.sources.hub.settings.sentence import Pooling, pooling_of
 from attn_runtime.bundle.signature import BATCH, SEQ, TensorSpec
-from attn_runtime.bundle.task import Classification, Embedding
+from attn_runtime.bundle.task import Answering, Classification, Embedding
 
-_HEADLESS = ("", "MaskedLM", "PreTraining", "MaskedImageModeling")  # training heads, which nobody deploys
-_POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+# The first two are for training. Nobody deploys those, so such a checkpoint gives its encoder.
+TEXT_HEADS = ("MaskedLM", "PreTraining", "SequenceClassification", "TokenClassification", "QuestionAnswering")
+_SCORING = {"regression": "none", "multi_label_classification": "sigmoid"}
 
 
-def hidden_states(checkpoint: Checkpoint, tokens: int | str, width: int) -> Head:
-    if checkpoint.head not in (*_HEADLESS, "ConditionalGeneration"):
-        raise checkpoint.unsupported(
-            f"a {checkpoint.head} head", "classification heads and plain encoders are"
-        )
+def hidden_states(tokens: int | str, width: int) -> Head:
     spec = TensorSpec("last_hidden_state", "float32", (BATCH, tokens, width))
     return Head((spec,), [], lambda x, keep: {spec.name: x})
 
@@ -38,16 +36,24 @@ def classifier(
         return {"logits": x}
 
     count, per_token = layers[-1].units, checkpoint.head == "TokenClassification"
-    several = count == 1 or checkpoint.config.get("problem_type") == "multi_label_classification"
-    task = Classification("logits", checkpoint.labels(count), scoring="sigmoid" if several else "softmax")
+    scoring = _SCORING.get(
+        checkpoint.config.get("problem_type") or "", "sigmoid" if count == 1 else "softmax"
+    )
     spec = TensorSpec("logits", "float32", (BATCH, SEQ, count) if per_token else (BATCH, count))
-    return Head((spec,), layers, run, task, not pool)
+    return Head(
+        (spec,), layers, run, Classification("logits", checkpoint.labels(count), scoring=scoring), not pool
+    )
 
 
 def text_head(
     checkpoint: Checkpoint, width: int, pooler: str, activation: str, scorer: str = "classifier"
 ) -> Head:
     """`pooler`, `activation` and `scorer` make up the family's head for whole sequences."""
+    if pooling := pooling_of(checkpoint):
+        # sentence-transformers loads the bare encoder, whatever head the checkpoint was trained with.
+        heads = (f"{pooler}.", "classifier.", "qa_outputs.")
+        checkpoint.tensors.unread -= {name for name in checkpoint.tensors.unread if name.startswith(heads)}
+        return _sentence_embedding(pooling, width)
     if checkpoint.head == "SequenceClassification":
         layers = [
             dense(checkpoint, pooler, "pooler", width, activation),
@@ -56,41 +62,15 @@ def text_head(
         return classifier(checkpoint, layers)
     if checkpoint.head == "TokenClassification":
         return classifier(checkpoint, [dense(checkpoint, "classifier", "classifier", width)], lambda x: x)
-    if checkpoint.json("modules.json"):
-        return _sentence_embedding(checkpoint, width)
-    return hidden_states(checkpoint, SEQ, width)
+    if checkpoint.head == "QuestionAnswering":
+        spans = dense(checkpoint, "qa_outputs", "spans", width, outputs=2)
+        spec = TensorSpec("logits", "float32", (BATCH, SEQ, 2))
+        return Head((spec,), [spans], lambda x, keep: {spec.name: spans(x)}, Answering(spec.name))
+    return hidden_states(SEQ, width)
 
 
-def _pooling_mode(checkpoint: Checkpoint, folder: str) -> str:
-    config = checkpoint.json(f"{folder}/config.json") or {}
-    flags = [
-        key.removeprefix("pooling_mode_")
-        for key, on in config.items()
-        if key.startswith("pooling_mode_") and on
-    ]
-    modes = (
-        [config["pooling_mode"]]
-        if config.get("pooling_mode")
-        else [_POOLING_FLAGS.get(one, one) for one in flags]
-    )
-    if len(modes) != 1 or modes[0] not in _POOLING_FLAGS.values():
-        raise checkpoint.unsupported(f"the pooling {modes}", "one of cls, mean and max is")
-    return str(modes[0])
-
-
-def _sentence_embedding(checkpoint: Checkpoint, width: int) -> Head:
-    modules = {
-        module["type"].rpartition(".")[2]: module["path"] for module in checkpoint.json("modules.json")
-    }
-    if list(modules) not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise checkpoint.unsupported(f"the modules {list(modules)}", "Transformer, Pooling and Normalize are")
-    for file, key in (
-        ("sentence_bert_config", "do_lower_case"),
-        ("config_sentence_transformers", "default_prompt_name"),
-    ):
-        if (checkpoint.json(f"{file}.json") or {}).get(key):
-            raise checkpoint.unsupported(f"{key} in {file}.json", "text goes to the tokenizer as it is")
-    mode = _pooling_mode(checkpoint, modules["Pooling"])
+def _sentence_embedding(pooling: Pooling, width: int) -> Head:
+    mode, kept = pooling.mode, min(pooling.width or width, width)
 
     def run(x: Tensor, keep: Tensor) -> Tensors:
         real = tf.cast(keep, tf.float32)
@@ -99,7 +79,8 @@ def _sentence_embedding(checkpoint: Checkpoint, width: int) -> Head:
             pooled = tf.matmul(shares[:, None], x)[:, 0]
         else:
             pooled = x[:, 0] if mode == "cls" else tf.reduce_max(x + (real[..., None] - 1) * 1e9, 1)
-        return {"embedding": tf.math.l2_normalize(pooled, -1) if "Normalize" in modules else pooled}
+        pooled = tf.math.l2_normalize(pooled, -1) if pooling.normalize else pooled
+        return {"embedding": pooled[:, :kept] if kept < width else pooled}
 
-    spec = TensorSpec("embedding", "float32", (BATCH, width))
+    spec = TensorSpec("embedding", "float32", (BATCH, kept))
     return Head((spec,), [], run, Embedding(spec.name), first_token_only=mode == "cls")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -13,6 +14,8 @@ from attn_export.model.self_attention import fill_dense
 from attn_export.quantize.weights import Linear
 from attn_export.sources.hub.blocks import Stack, Stem, filled, norm
 from attn_export.sources.hub.checkpoint import Checkpoint
+from attn_export.sources.hub.settings.sentence import pooling_of
+from attn_export.sources.hub.settings.tokenizer import gives_segments
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import BATCH, SEQ, Role, TensorSpec
 from attn_runtime.bundle.task import Images
@@ -36,14 +39,20 @@ def text_stem(checkpoint: Checkpoint, stack: Stack, first_position: int = 0) -> 
     segments = np.zeros((1, width), np.float32)
     if "embeddings.token_type_embeddings.weight" in tensors:
         segments = tensors.get("embeddings.token_type_embeddings.weight", None, width)
-    if len(segments) > 1 and not checkpoint.json("modules.json"):  # sentence encoders never see pairs
+    if len(segments) > 1 and gives_segments(checkpoint) and not pooling_of(checkpoint):  # which sees no pairs
         inputs.append(TensorSpec("token_type_ids", "int32", (BATCH, SEQ), len(segments), 0, Role.SEGMENTS))
 
+    def placed(ids: Tensor) -> Tensor:
+        if ids.shape[1] is None:
+            return tf.constant(positions + segments[0])[: tf.shape(ids)[1]]
+        return positions[: ids.shape[1]] + segments[0]
+
     def run(given: Tensors) -> Tensor:
-        added = positions[: given["input_ids"].shape[1]] + segments[0]
         if first_position:
             counted = tf.cumsum(tf.cast(given[MASK], tf.float32), 1)
-            added = tf.gather(added, tf.cast(tf.maximum(counted - 1, 0), tf.int32))
+            added = tf.gather(placed(given["input_ids"]), tf.cast(tf.maximum(counted - 1, 0), tf.int32))
+        else:
+            added = placed(given["input_ids"])
         x = words(given["input_ids"]) + added
         if "token_type_ids" in given:
             x += tf.gather(segments - segments[0], given["token_type_ids"])
@@ -52,30 +61,42 @@ def text_stem(checkpoint: Checkpoint, stack: Stack, first_position: int = 0) -> 
     return Stem(tuple(inputs), [words, normalize], run, max_length=len(positions))
 
 
-def image_stem(checkpoint: Checkpoint, stack: Stack, size: int, place: Callable[[Array, int], Array]) -> Stem:
-    """`place` fits the stored position embeddings, [tokens, width], to a number of patches a side."""
-    tensors, width, patch = checkpoint.tensors, stack.width, checkpoint.size("patch_size")
-    prefix, side = "embeddings.patch_embeddings.projection", size // patch
-    if size % patch:
-        raise checkpoint.unsupported(f"images of {size} pixels", f"multiples of the patch size {patch} are")
-    kernel = tensors.get(f"{prefix}.weight", width, None, patch, patch)
-    channels = kernel.shape[1]
+def patch_grid(checkpoint: Checkpoint, size: tuple[int, int]) -> tuple[int, int]:
+    """Rows and columns of patches. Pixels past the last whole patch are not read."""
+    patch = checkpoint.sides("patch_size")
+    if size[0] < patch[0] or size[1] < patch[1]:
+        raise checkpoint.unsupported(f"images of {size} pixels", f"those that hold a patch of {patch} are")
+    return size[0] // patch[0], size[1] // patch[1]
+
+
+def image_stem(
+    checkpoint: Checkpoint,
+    stack: Stack,
+    images: Images,
+    size: tuple[int, int],
+    place: Callable[[Array], Array] | None = None,
+) -> Stem:
+    """`place` fits the stored position embeddings, [tokens, width], to the grid of patches."""
+    tensors, width, prefix = checkpoint.tensors, stack.width, "embeddings.patch_embeddings.projection"
+    (high, wide), (rows, columns) = checkpoint.sides("patch_size"), patch_grid(checkpoint, size)
+    channels = checkpoint.config.get("num_channels", 3)
+    kernel = tensors.get(f"{prefix}.weight", width, channels, high, wide)
     # Patches do not overlap, so the convolution is a Dense layer and gets the same recipe.
     linear = Linear.of(kernel.reshape(width, -1).T, tensors.get(f"{prefix}.bias", width))
     project = fill_dense(keras.layers.Dense(width, name="patches"), linear)
-    added = place(tensors.get("embeddings.position_embeddings", 1, None, width)[0], side).copy()
+    stored = tensors.get("embeddings.position_embeddings", 1, None if place else rows * columns + 1, width)[0]
+    added = np.array(place(stored) if place else stored)
     added[0] += tensors.get("embeddings.cls_token", 1, 1, width)[0, 0]
 
     def run(given: Tensors) -> Tensor:
-        rows = tf.reshape(given["pixel_values"], [-1, channels, side, patch, size])
-        rows = tf.reshape(tf.transpose(rows, [0, 2, 1, 3, 4]), [-1, channels * patch, side, patch])
-        patches = tf.reshape(tf.transpose(rows, [0, 2, 1, 3]), [-1, side * side, channels * patch * patch])
+        x = given["pixel_values"]
+        if size != (rows * high, columns * wide):
+            x = x[:, :, : rows * high, : columns * wide]
+        x = tf.reshape(x, [-1, channels, rows, high, columns * wide])
+        x = tf.reshape(tf.transpose(x, [0, 2, 1, 3, 4]), [-1, channels * high, columns, wide])
+        patches = tf.reshape(tf.transpose(x, [0, 2, 1, 3]), [-1, rows * columns, channels * high * wide])
         return tf.pad(project(patches), [(0, 0), (1, 0), (0, 0)]) + added
 
-    stated = checkpoint.json("preprocessor_config.json") or {}
-    steps = {
-        "input": f"RGB images as float32 [batch, {channels}, {size}, {size}], prepared as these fields say"
-    }
-    spec = TensorSpec("pixel_values", "float32", (BATCH, channels, size, size), role=Role.PIXELS)
-    defaults = {"rescale_factor": 1 / 255} if stated.get("do_rescale", True) else {}
-    return Stem((spec,), [project], run, preprocessor=Images(steps | defaults | stated))
+    spec = TensorSpec("pixel_values", "float32", (BATCH, channels, *size), role=Role.PIXELS)
+    stated = {"input": f"images as float32 {spec.shape_text()}, prepared as these fields say"} | images.stated
+    return Stem((spec,), [project], run, preprocessor=replace(images, stated=stated))

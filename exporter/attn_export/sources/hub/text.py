@@ -1,85 +1,80 @@
-"""A checkpoint's tokenizer, and lines of text as samples."""
+"""How a checkpoint takes text, and lines of text as samples."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 
+from attn_export.model.original import TextItem
 from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_runtime.arrays import MAX_LINE_CHARACTERS, Arrays
-from attn_runtime.errors import AttnError
+from attn_export.sources.hub.settings.sentence import is_cross_encoder
+from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.task import Answering, Classification, Task
 from attn_runtime.tasks.tokenizer import Tokenizer
 
-
-def tokenizer_of(checkpoint: Checkpoint) -> str | None:
-    """The contents of tokenizer.json, built from vocab.txt for checkpoints that predate that file."""
-    definition = checkpoint.json("tokenizer.json")
-    if definition is None and (checkpoint.folder / "vocab.txt").is_file():
-        definition = _word_piece(checkpoint)
-    return definition and json.dumps(definition, separators=(",", ":"), ensure_ascii=False)
+QUERY_WORDS = (3, 12)
+_LABEL = "a text of the data"
 
 
-def _word_piece(checkpoint: Checkpoint) -> dict[str, object]:
-    config = checkpoint.json("tokenizer_config.json") or {}
-    if "Japanese" in config.get("tokenizer_class", "") or checkpoint.json("added_tokens.json"):
-        raise checkpoint.unsupported(
-            "a tokenizer that vocab.txt does not fully describe", "tokenizer.json is"
+def use_of_pairs(checkpoint: Checkpoint, task: Task) -> str:
+    """The value of `Text.pairs`."""
+    if isinstance(task, Answering):
+        return "expected"
+    if not isinstance(task, Classification) or checkpoint.head != "SequenceClassification":
+        return "refused"
+    is_scorer = len(task.labels) == 1 and not checkpoint.config.get("problem_type")
+    is_inference = "entailment" in map(str.lower, task.labels)
+    return "expected" if is_scorer or is_inference or is_cross_encoder(checkpoint) else "allowed"
+
+
+def _as_pairs(items: Iterable[TextItem], notes: list[str]) -> Iterator[TextItem]:
+    """Give each single line a query: words of its own, which match it, or of the line before."""
+    random, made = np.random.default_rng(0), 0
+    earlier: list[str] = []
+    for item in items:
+        if isinstance(item, tuple) or item.count("\t") == 1:
+            yield item if isinstance(item, tuple) else (item.partition("\t")[0], item.partition("\t")[2])
+            continue
+        own, count = item.split(), int(random.integers(*QUERY_WORDS))
+        words = earlier if made % 2 else own
+        start = int(random.integers(max(len(words) - count, 0) + 1))
+        yield " ".join(words[start : start + count]), item
+        earlier, made = own, made + 1
+    if made:
+        notes.append(
+            f"The model takes pairs, so {made} line(s) were given a query made of the data's own words. "
+            "To give real pairs, put a tab between the two texts of a line."
         )
-    words = (checkpoint.folder / "vocab.txt").read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
-    ids = {word: index for index, word in enumerate(words)}
-    special = [word for word in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if word in ids]
-    if not {"[UNK]", "[CLS]", "[SEP]"} <= set(special):
-        raise AttnError(f"{checkpoint.name}: vocab.txt lacks [UNK], [CLS] or [SEP]. Add the tokenizer.json.")
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": ids[word], "content": word, "special": True, **plain} for word in special],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-            "strip_accents": config.get("strip_accents"),
-            "lowercase": config.get("do_lower_case", True),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {
-            "type": "BertProcessing",
-            "cls": ["[CLS]", ids["[CLS]"]],
-            "sep": ["[SEP]", ids["[SEP]"]],
-        },
-        "model": {
-            "type": "WordPiece",
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": ids,
-        },
-    }
 
 
-def one_per_line(definition: str, length: int, lines: Iterable[str], notes: list[str]) -> Iterator[Arrays]:
-    tokenizer, cut = Tokenizer(definition), 0
-    for line in lines:
-        cut += tokenizer.encode(line, MAX_LINE_CHARACTERS, truncate=True)["input_ids"].shape[1] > length
-        yield tokenizer.encode(line, length, truncate=True)
+def one_per_line(
+    tokenizer: Tokenizer, pairs: str, length: int, items: Iterable[TextItem], notes: list[str]
+) -> Iterator[Arrays]:
+    cut = 0
+    for item in _as_pairs(items, notes) if pairs == "expected" else items:
+        parts = [tokenizer.ids(text, _LABEL) for text in (item if isinstance(item, tuple) else [item])]
+        cut += sum(map(len, parts)) > tokenizer.room(length, len(parts))
+        yield tokenizer.encode(item, length, truncate=True, label=_LABEL)
     if cut:
         notes.append(f"{cut} line(s) of the data had over {length} tokens; only their starts were used.")
 
 
-def packed(definition: str, length: int, lines: Iterable[str], notes: list[str]) -> Iterator[Arrays]:
+def packed(
+    tokenizer: Tokenizer, length: int, items: Iterable[TextItem], notes: list[str]
+) -> Iterator[Arrays]:
     """Running text in windows of exactly `length` tokens, for a layer that has no padding mask."""
-    tokenizer, room, windows = Tokenizer(definition), max(length - 2, 1), 0
+    room, windows = max(tokenizer.room(length), 1), 0
     waiting: list[int] = []
-    for line in lines:
-        first, *ids, last = tokenizer.encode(line, MAX_LINE_CHARACTERS, truncate=True)["input_ids"][0]
-        waiting += ids
+    for text in chain.from_iterable(item if isinstance(item, tuple) else [item] for item in items):
+        waiting += tokenizer.ids(text, _LABEL)
         whole = len(waiting) // room * room
         for start in range(0, whole, room):
-            window = np.array([[first, *waiting[start : start + room], last][:length]], np.int32)
             windows += 1
-            yield {"input_ids": window, "attention_mask": np.ones_like(window)}
+            yield {
+                name: one[:, :length] for name, one in tokenizer.framed(waiting[start : start + room]).items()
+            }
         del waiting[:whole]
     notes.append(
         f"The text was joined into {windows} sample(s) of {length} tokens, as there is no --padding-mask."

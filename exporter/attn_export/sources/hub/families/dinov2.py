@@ -1,6 +1,8 @@
 """DINOv2: a ViT with scaled branches, whose positions are resized to the image."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -9,9 +11,10 @@ from attn_export.model.original import Tensor
 from attn_export.sources.hub.blocks import BlockNames, Family, Head, dense
 from attn_export.sources.hub.checkpoint import Checkpoint
 from attn_export.sources.hub.families.bert import bert_style_stack
-from attn_export.sources.hub.families.vit import ATTENTION
+from attn_export.sources.hub.families.vit import ATTENTION, NEWER_ATTENTION
 from attn_export.sources.hub.heads import classifier, hidden_states
-from attn_export.sources.hub.stems import image_stem
+from attn_export.sources.hub.settings.images import processing_of
+from attn_export.sources.hub.stems import image_stem, patch_grid
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import BATCH, TensorSpec
 from attn_runtime.bundle.task import Embedding
@@ -35,11 +38,11 @@ def _bicubic(old: int, new: int) -> Array:
     return np.einsum("nt,nto->no", weights, np.eye(old)[np.clip(taps, 0, old - 1).astype(int)])
 
 
-def _resized(stored: Array, side: int) -> Array:
+def _resized(grid: tuple[int, int], stored: Array) -> Array:
     old = math.isqrt(len(stored) - 1)
-    resize = _bicubic(old, side)
-    grid = np.einsum("ay,bx,yxc->abc", resize, resize, stored[1:].reshape(old, old, -1), optimize=True)
-    return np.vstack([stored[:1], grid.reshape(side * side, -1)]).astype(np.float32)
+    down, across = (_bicubic(old, side) for side in grid)
+    fitted = np.einsum("ay,bx,yxc->abc", down, across, stored[1:].reshape(old, old, -1), optimize=True)
+    return np.vstack([stored[:1], fitted.reshape(math.prod(grid), -1)]).astype(np.float32)
 
 
 def _first_and_mean(x: Tensor) -> Tensor:
@@ -47,25 +50,26 @@ def _first_and_mean(x: Tensor) -> Tensor:
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    checkpoint.require(use_swiglu_ffn=False)
-    stack = bert_style_stack(checkpoint, _NAMES, epsilon=1e-6)
-    crop = (checkpoint.json("preprocessor_config.json") or {}).get("crop_size")
-    size = crop["height"] if isinstance(crop, dict) else crop or checkpoint.size("image_size")
+    stack = bert_style_stack(checkpoint, _NAMES, replace(_NAMES, attention=NEWER_ATTENTION), epsilon=1e-6)
+    images, prepared_size = processing_of(checkpoint, "Bit")
+    if images.low and not prepared_size:
+        raise checkpoint.unsupported(
+            "an image processor that keeps each image's own shape (do_center_crop is false)",
+            "a crop, or a size with a height and a width, is",
+        )
+    size = prepared_size or checkpoint.sides("image_size")
+    grid = patch_grid(checkpoint, size)
 
     def head() -> Head:
         if checkpoint.head == "ImageClassification":
             return classifier(
                 checkpoint, [dense(checkpoint, "classifier", "classifier", 2 * stack.width)], _first_and_mean
             )
-        (tokens,) = hidden_states(
-            checkpoint, (size // checkpoint.size("patch_size")) ** 2 + 1, stack.width
-        ).outputs
+        (tokens,) = hidden_states(math.prod(grid) + 1, stack.width).outputs
         outputs = (TensorSpec("embedding", "float32", (BATCH, stack.width)), tokens)
         return Head(
-            outputs,
-            [],
-            lambda x, keep: {"embedding": x[:, 0], tokens.name: x},
-            Embedding("embedding"),
+            outputs, [], lambda x, keep: {"embedding": x[:, 0], tokens.name: x}, Embedding("embedding")
         )
 
-    return Family(stack, lambda: image_stem(checkpoint, stack, size, _resized), head, "layernorm")
+    stem = partial(image_stem, checkpoint, stack, images, size, partial(_resized, grid))
+    return Family("Dinov2", ("ImageClassification",), stack, stem, head, "layernorm")

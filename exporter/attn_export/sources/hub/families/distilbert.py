@@ -2,7 +2,7 @@
 
 from attn_export.sources.hub.blocks import BlockNames, Family, Stack
 from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.sources.hub.heads import text_head
+from attn_export.sources.hub.heads import TEXT_HEADS, text_head
 from attn_export.sources.hub.stems import text_stem
 
 _NAMES = BlockNames(
@@ -15,10 +15,11 @@ _NAMES = BlockNames(
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    checkpoint.require(pruned_heads={})
     count, heads, width = map(checkpoint.size, ("n_layers", "n_heads", "dim"))
-    stack = Stack(_NAMES, count, heads, width, checkpoint.config.get("activation", "gelu"), 1e-12)
+    stack = Stack((_NAMES,), count, heads, width, checkpoint.config.get("activation", "gelu"), 1e-12)
     return Family(
+        "DistilBert",
+        TEXT_HEADS,
         stack,
         lambda: text_stem(checkpoint, stack),
         lambda: text_head(checkpoint, width, "pre_classifier", "relu"),

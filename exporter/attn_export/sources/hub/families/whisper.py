@@ -47,9 +47,13 @@ def _stem(checkpoint: Checkpoint, width: int, tokens: int) -> Stem:
         frames = tf.transpose(given["input_features"], [0, 2, 1])
         return second(_windows(first(_windows(frames, 1)), 2)) + positions
 
-    stated = checkpoint.json("preprocessor_config.json") or {}
-    steps = {"input": f"Whisper's log-mel spectrogram of mono audio, float32 [batch, {bins}, {2 * tokens}]"}
-    steps |= {key: value for key, value in stated.items() if key != "mel_filters"}
+    stated = checkpoint.settings("processor_config.json").get("feature_extractor")
+    stated = stated or checkpoint.settings("preprocessor_config.json")
+    steps: dict[str, Any] = {
+        "input": f"Whisper's log-mel spectrogram of mono audio, float32 [batch, {bins}, {2 * tokens}]"
+    }
+    # Numbers only: a string may be a path of the computer that saved the checkpoint.
+    steps |= {key: value for key, value in stated.items() if isinstance(value, int | float)}
     return Stem(
         (TensorSpec("input_features", "float32", (BATCH, bins, 2 * tokens), role=Role.SPECTROGRAM),),
         [first, second],
@@ -61,10 +65,12 @@ def _stem(checkpoint: Checkpoint, width: int, tokens: int) -> Stem:
 def describe(checkpoint: Checkpoint) -> Family:
     keys = ("encoder_layers", "encoder_attention_heads", "d_model", "max_source_positions")
     count, heads, width, tokens = map(checkpoint.size, keys)
-    stack = Stack(_NAMES, count, heads, width, checkpoint.config.get("activation_function", "gelu"), 1e-5)
+    stack = Stack((_NAMES,), count, heads, width, checkpoint.config.get("activation_function", "gelu"), 1e-5)
     return Family(
+        "Whisper",
+        ("ConditionalGeneration",),
         stack,
         lambda: _stem(checkpoint, width, tokens),
-        lambda: hidden_states(checkpoint, tokens, width),
+        lambda: hidden_states(tokens, width),
         "encoder.layer_norm",
     )

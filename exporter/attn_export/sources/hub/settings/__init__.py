@@ -1,0 +1,1 @@
+"""A checkpoint's JSON files: what each setting means, and which are refused. Nothing here reads weights."""

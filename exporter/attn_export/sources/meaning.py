@@ -1,0 +1,91 @@
+"""What a Keras model does not say about itself: the names of its classes, and how its images are scaled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from attn_export.model.original import Original
+from attn_export.model.tracing import origin, record
+from attn_runtime.bundle.signature import TensorSpec
+from attn_runtime.bundle.task import Classification, Images, Preprocessor
+from attn_runtime.errors import AttnError
+
+MIN_SIDE = 8
+_KEEPS_THE_SCALE = ("InputLayer", "Resizing", "CenterCrop", "Cropping2D", "ZeroPadding2D", "Dropout")
+
+
+def with_labels(original: Original, labels: Sequence[str]) -> Original:
+    task = original.task
+    outputs = [one for one in original.signature.outputs if task.output in (None, one.name)]
+    widths = (len(labels), 1) if len(labels) == 2 else (len(labels),)  # one score may decide between two
+    fitting = [one for one in outputs if one.dtype == "float32" and one.shape[1:] and one.shape[-1] in widths]
+    if len(fitting) != 1 or task.kind not in ("features", "classification") or original.is_one_layer:
+        found = ", ".join(f"{one.name} {one.shape_text()}" for one in outputs)
+        raise AttnError(
+            f"--labels has {len(labels)} names, and the model gives {found}; expected a classifier with one "
+            "such output. Give a name for each score, in order."
+        )
+    scoring = task.scoring if isinstance(task, Classification) else _scoring(original, fitting[0])
+    return replace(original, task=Classification(fitting[0].name, tuple(labels), task.preprocessor, scoring))
+
+
+def _scoring(original: Original, output: TensorSpec) -> str:
+    signature = original.signature
+    recording = record(original.root, original.forward, signature, signature.graphs[-1])
+    maker = origin(recording.outputs[output.name])
+    if maker and maker.type in ("Sigmoid", "Softmax"):
+        return "none"
+    return "sigmoid" if output.shape[-1] == 1 else "softmax"
+
+
+def with_images(original: Original, pixel_range: Sequence[float] | None) -> Original:
+    """A model whose one input is plainly an image takes photographs, stretched as Keras's loaders do."""
+    spec, *others = original.signature.inputs
+    sizes = [size for size in spec.shape[1:] if isinstance(size, int)]
+    first = len(sizes) == 3 and sizes[-1] not in (1, 3)
+    *sides, channels = [*sizes[1:], sizes[0]] if first else sizes or [0]
+    is_image = len(spec.shape) == 4 and len(sides) == 2 and min(sides) >= MIN_SIDE and channels in (1, 3)
+    if others or not is_image or type(original.task.preprocessor) is not Preprocessor:
+        if pixel_range:
+            raise AttnError(
+                f"--pixel-range is for a Keras model with one input of [batch, height, width, 1 or 3]; this "
+                f"source takes {', '.join(one.shape_text() for one in original.signature.inputs)}"
+                f"{', prepared as it says itself' * is_image}. Leave the flag out."
+            )
+        return original
+    if pixel_range is None and (spec.dtype == "uint8" or _rescales(original.root)):
+        pixel_range = (0, 255)
+    if pixel_range and spec.dtype != "float32" and tuple(pixel_range) != (0, 255):
+        raise AttnError(f"--pixel-range is {list(pixel_range)}, but the input is {spec.dtype}. Give 0,255.")
+    low, high = ((float(end),) * channels for end in pixel_range) if pixel_range else ((), ())
+    stated = {"input": f"pixels from {low[0]:g} to {high[0]:g}"} if low else {}
+    images = Images(stated, low, high, tuple(sides), channels_first=first)
+    return replace(original, task=replace(original.task, preprocessor=images))
+
+
+def _steps(model: Any) -> Iterator[Any]:
+    operations = model.layers if isinstance(model, keras.Sequential) else getattr(model, "operations", ())
+    if not getattr(model, "inputs", None) and not isinstance(model, keras.Sequential):
+        yield model  # a layer, or a subclassed model, whose order of steps only its code knows
+        return
+    for operation in operations:
+        yield from _steps(operation) if isinstance(operation, keras.Model) else [operation]
+
+
+def _rescales(model: Any) -> bool:
+    """Whether the model starts by bringing 0 to 255 down to a range of 1 or 2."""
+    for step in _steps(model):
+        if isinstance(step, keras.layers.Rescaling):
+            return bool(np.all(np.abs(np.asarray(step.scale) * 255 - 1.5) < 0.55))
+        name = type(step).__name__
+        if not (
+            type(step).__module__.startswith("keras.")
+            and (name in _KEEPS_THE_SCALE or name.startswith("Random"))
+        ):
+            return False
+    return False

@@ -1,0 +1,74 @@
+"""Finish arrays that would fit a model's shapes and still give nonsense: raw pixels, and unmarked pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from attn_runtime.arrays import Array
+from attn_runtime.bundle.signature import Signature, TensorSpec
+from attn_runtime.bundle.task import Images, Preprocessor, Text
+from attn_runtime.errors import AttnError
+from attn_runtime.tasks import images
+from attn_runtime.tasks.tokenizer import SEGMENTS
+
+FAR_OUTSIDE = 16  # times the largest prepared value
+
+
+def finished(signature: Signature, settings: Preprocessor, given: Any) -> Any:
+    """`given`, with or without a batch axis. Whatever is malformed is left for `validate` to explain."""
+    is_image = isinstance(settings, Images) and bool(settings.low)
+    lacks_segments = isinstance(settings, Text) and settings.separator is not None
+    named = given if isinstance(given, Mapping) else {signature.inputs[0].name: given}
+    spec = signature.inputs[0]
+    if spec.name not in named or not (is_image or (lacks_segments and SEGMENTS not in named)):
+        return given
+    try:
+        array = np.asarray(named[spec.name])
+    except ValueError:
+        return given
+    if (
+        array.dtype.kind not in "fiu"
+        or not array.size
+        or array.ndim not in (len(spec.shape) - 1, len(spec.shape))
+    ):
+        return given
+    if isinstance(settings, Images):
+        return {**named, spec.name: _pixels(settings, spec, array)}
+    assert isinstance(settings, Text)
+    return {**named, SEGMENTS: _segments(array == settings.separator)}
+
+
+def _segments(is_separator: Array) -> Array:
+    """1 from after the first separator up to the last."""
+    before = np.cumsum(is_separator, -1) - is_separator
+    return ((before > 0) & (before < is_separator.sum(-1, keepdims=True))).astype(np.int32)
+
+
+def _is_raw(settings: Images, array: Array) -> bool:
+    if array.dtype == np.uint8:
+        return True
+    top, prepared_top = array.max(), max(settings.high)
+    if not prepared_top < top <= 255 or array.min() < 0:
+        return False
+    return bool(top > FAR_OUTSIDE * abs(prepared_top) or (array == np.rint(array)).all())
+
+
+def _pixels(settings: Images, spec: TensorSpec, array: Array) -> Array:
+    if not _is_raw(settings, array):
+        return array
+    height, width, channels = images.size_of(settings, spec)
+    if array.shape[-3:] == spec.shape[1:]:  # in the model's own layout, so resized and cropped already
+        return images.scaled(settings, np.moveaxis(array, -3, -1) if settings.channels_first else array)
+    if array.shape[-1] not in (1, 3, 4):
+        raise AttnError(
+            f"input {spec.name!r} holds raw pixels of shape {list(array.shape)}; expected "
+            f"[batch, height, width, {channels}] or {spec.shape_text()}. Move the channels to the last axis."
+        )
+    if array.shape[-3:] == (height, width, channels) and settings.resize in ((), (height, width)):
+        return images.scaled(settings, array)
+    pictures = np.rint(array).astype(np.uint8).reshape(-1, *array.shape[-3:])
+    rows = np.concatenate([images.prepare(settings, spec, one, f"input {spec.name!r}") for one in pictures])
+    return rows if array.ndim == 4 else rows[0]

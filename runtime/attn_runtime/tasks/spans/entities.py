@@ -1,0 +1,63 @@
+"""Named entities: a label for each word, joined into spans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from attn_runtime.arrays import Array
+from attn_runtime.bundle.task import Classification
+from attn_runtime.interpreters.runner import Runner
+from attn_runtime.tasks import items, labels
+from attn_runtime.tasks.spans.windows import Document
+from attn_runtime.tasks.spans.words import Word
+from attn_runtime.tasks.tokenizer import Tokenizer
+
+OUTSIDE = "O"
+# The prefixes of the BIO, BIOES and BILOU schemes.
+_OPENING, _CLOSING, _INSIDE = ("B-", "S-", "U-"), ("E-", "L-", "S-", "U-"), ("I-",)
+
+
+class Entity(NamedTuple):
+    text: str
+    label: str
+    start: int
+    end: int
+    score: float
+
+
+def find(
+    runner: Runner, tokenizer: Tokenizer, task: Classification, document: Document, progress: items.Progress
+) -> list[Entity]:
+    room = max(tokenizer.room(items.token_limit(runner.signature)), 1)
+    windows = document.windows(room, room // 4)
+    outputs = items.outputs_of(runner, (tokenizer.framed(window.ids) for window in windows), progress)
+    # A word is labelled by its first token, in the window that shows most of the text on both sides of it.
+    best: dict[Word, tuple[int, Array]] = {}
+    for window, output in zip(windows, outputs):
+        rows = output[tokenizer.last_text_at(window.ids)]
+        for word in window.words:
+            at = word.first - window.first
+            margin = min(at, len(rows) - 1 - at)
+            if margin >= 0 and (word not in best or margin > best[word][0]):
+                best[word] = (margin, rows[at])
+    words = sorted(best)
+    tags = labels.best(task, np.reshape([best[word][1] for word in words], (-1, len(task.labels))))
+    return list(joined(document.text, words, tags))
+
+
+def joined(text: str, words: Sequence[Word], tags: Sequence[tuple[str, float]]) -> Iterator[Entity]:
+    groups: list[tuple[str, list[int]]] = []
+    is_open = False
+    for index, (tag, _) in enumerate(tags):
+        label = tag[2:] if tag.startswith(_OPENING + _CLOSING + _INSIDE) else tag
+        if not is_open or tag.startswith(_OPENING) or label != groups[-1][0]:
+            groups.append((label, []))
+        groups[-1][1].append(index)
+        is_open = not tag.startswith(_CLOSING)
+    for label, own in groups:
+        if label != OUTSIDE:
+            start, end = words[own[0]].start, words[own[-1]].end
+            yield Entity(text[start:end], label, start, end, sum(tags[one][1] for one in own) / len(own))

@@ -1,0 +1,132 @@
+"""A bundle's tokenizer gives the ids that transformers gives, on every release of tokenizers."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import attn_runtime
+from attn_export.sources.hub.checkpoint import opened
+from attn_export.sources.hub.settings.tokenizer import definition_of, gives_segments
+from attn_runtime import AttnError
+from attn_runtime.bundle.task import Text
+from attn_runtime.tasks.spans.windows import Document
+from attn_runtime.tasks.tokenizer import Tokenizer
+from tests.checkpoints import RECORDED, write_json
+from tests.conftest import OLD_PYTHON, run
+from tests.preprocessors import PAIRS, TEXTS, TOKENIZERS, write_tokenizer
+
+EXPECTED = json.loads((RECORDED / "tokenizers.json").read_text())
+
+
+def definition(folder):
+    with opened(str(folder)) as checkpoint:
+        return definition_of(checkpoint), gives_segments(checkpoint)
+
+
+def tokenizer_of(folder, name):
+    text, segments = definition(write_tokenizer(folder, name))
+    return Tokenizer(text, Text(pairs="allowed"), segments)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_the_ids_are_those_of_transformers(tmp_path, name):
+    tokenizer = tokenizer_of(tmp_path, name)
+    assert [tokenizer.encode(text, 200, False)["input_ids"][0].tolist() for text in TEXTS] == EXPECTED[name][
+        "texts"
+    ]
+    pairs = [tokenizer.encode(pair, limit, True) for pair in PAIRS for limit in (15, 16, 200)]
+    assert [
+        [one[key][0].tolist() if key in one else None for key in ("input_ids", "token_type_ids")]
+        for one in pairs
+    ] == EXPECTED[name]["pairs"]
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_words_are_where_transformers_finds_their_tokens(tmp_path, name):
+    tokenizer = tokenizer_of(tmp_path, name)
+    for text, offsets in zip(TEXTS, EXPECTED[name]["offsets"], strict=True):
+        words = Document.of(tokenizer, text, "the text").words
+        assert "".join(text[word.start : word.end] for word in words).replace(" ", "") == "".join(
+            text.split()
+        )
+        for word in words:
+            theirs = text[offsets[word.first][0] : offsets[word.stop - 1][1]]
+            # An accent that is a character of its own stays with its letter here, and not there.
+            assert text[word.start : word.end].strip("\u0301\u09bc") == theirs.strip().strip("\u0301\u09bc")
+
+
+def test_the_oldest_tokenizers_give_the_same_ids(tmp_path):
+    if not OLD_PYTHON.exists() or run(OLD_PYTHON, "-c", "import tokenizers").returncode:
+        pytest.skip("needs the environment of tests/tflite-runtime.txt")
+    require_same_ids(OLD_PYTHON, tmp_path)
+
+
+def require_same_ids(python, folder):
+    definitions = {name: definition(write_tokenizer(folder / name, name))[0] for name in TOKENIZERS}
+    script = """
+import json, sys
+from attn_runtime.bundle.task import Text
+from attn_runtime.tasks.tokenizer import Tokenizer
+definitions, items = json.load(sys.stdin)
+loaded = {name: Tokenizer(one, Text(pairs="allowed")) for name, one in definitions.items()}
+print(json.dumps({
+    name: [one.encode(item, 200, False)["input_ids"][0].tolist() for item in items]
+    for name, one in loaded.items()
+}))
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(attn_runtime.__file__).parent.parent)}
+    process = run(python, "-c", script, input=json.dumps([definitions, [*TEXTS, PAIRS[0]]]), env=environment)
+    assert process.returncode == 0, process.stderr
+    assert json.loads(process.stdout) == {
+        name: [*one["texts"], one["pairs"][2][0]] for name, one in EXPECTED.items()
+    }
+
+
+def test_dropout_in_a_tokenizer_that_is_taken_as_it_is(tmp_path):
+    write_json(
+        write_tokenizer(tmp_path, "dropout"),
+        "tokenizer_config.json",
+        {"tokenizer_class": "TokenizersBackend"},
+    )
+    tokenizer = Tokenizer(definition(tmp_path)[0])
+    assert {tuple(tokenizer.ids(TEXTS[1])) for _ in range(20)} == {
+        tuple(EXPECTED["roberta"]["texts"][1][1:-1])
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("caf\udce9", r"lone surrogate '\\udce9' at character 3"),
+        ("café".encode("latin-1"), "is a bytes; expected a string. Decode it"),
+        (None, "is a NoneType"),
+        ("a" * 1_000_001, "the limit is 1000000"),
+    ],
+    ids=["surrogate", "bytes", "none", "long"],
+)
+def test_what_is_not_text(tmp_path, text, message):
+    with pytest.raises(AttnError, match=message):
+        tokenizer_of(tmp_path, "uncased").encode(text, 16, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        (
+            "config.json",
+            {"model_type": "bert", "tokenizer_class": "BertJapaneseTokenizer"},
+            "BertJapaneseTokenizer",
+        ),
+        ("tokenizer_config.json", {"tokenizer_class": "RobertaTokenizer"}, "with a WordPiece vocabulary"),
+        ("tokenizer_config.json", {"do_basic_tokenize": False}, "do_basic_tokenize"),
+        ("tokenizer_config.json", {"truncation_side": "left"}, "truncation_side"),
+        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["own.Own"]}}, "auto_map"),
+        ("tokenizer.json", {"model": 3}, "files are damaged"),
+    ],
+)
+def test_settings_that_are_not_implemented(tmp_path, file, content, message):
+    write_json(write_tokenizer(tmp_path, "uncased"), file, content)
+    with pytest.raises(AttnError, match=message):
+        definition(tmp_path)
