@@ -33,10 +33,10 @@ def test_each_family_matches_transformers(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["bert-labels", "bert-max", "bert-tokens", "roberta", "vit", "dinov2", "whisper"]
+    "name", ["bert-labels", "bert-max", "bert-tokens", "roberta", "mpnet-labels", "vit", "dinov2", "whisper"]
 )
 def test_each_kind_of_model_converts(deploy, tmp_path, format, name):
-    lengths = 16 if "bert" in name else None
+    lengths = 16 if "bert" in name or "mpnet" in name else None
     model = deploy(checkpoint(tmp_path, name), format=format, precision="int8", seq_len=lengths)
     assert agreement(recorded("transformers.npz", name), model.run, model.signature) > 25
     assert lengths or "input" in model.task.preprocessing

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +12,8 @@ from attn_export.options import Options
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.inputs import concatenate
+from tests.checkpoints import checkpoint
+from tests.conftest import runtime_cli
 from tests.reference import normal
 
 X = normal(12, 6, 8).astype(np.float16).astype(np.float32)
@@ -46,6 +50,8 @@ FORMS = {
     "unnamed npz": lambda path: saved(path / "a.npz", arr_0=X),
     "folder": folder_of,
     "array": lambda path: X,
+    "with targets": lambda path: (X, np.arange(12)),
+    "named, with targets": lambda path: ({"x": X}, X + 1),
     "tensor": lambda path: tf.constant(X),
     "samples": lambda path: (sample for sample in X),
     "batches": lambda path: [{"x": X[:5]}, {"x": X[5:]}],
@@ -115,3 +121,70 @@ def test_held_out_samples_shape_nothing_even_when_repeated(original):
     assert not used & held_out
     assert {sample["x"].tobytes() for sample in divided.tuning} <= used
     assert any(sample.tobytes() in held_out for sample in data[500:])
+
+
+def test_varied_ids_with_a_mask_of_ones_are_not_constant(tmp_path):
+    original = open_source(checkpoint(tmp_path, "distilbert"), Options(seq_len=8), None)
+    ids = np.random.default_rng(0).integers(5, 99, (20, 8))
+    _, divided = split(open_data({"input_ids": ids, "attention_mask": ids * 0 + 1}), original, 0, list)
+    assert (divided.origin, divided.calibration) == ("user", 16)
+
+
+def test_an_unnamed_npz_to_run(shared_bundle, tmp_path):
+    np.savez(tmp_path / "in.npz", normal(3, 10, 64))
+    assert "[3, 10, 64]" in runtime_cli("run", shared_bundle, "--input", tmp_path / "in.npz").stdout
+
+
+TEXTS = ['a "good" film, really', "the café; closed"]
+TEXT_FORMS = {
+    "list": lambda: TEXTS,
+    "with targets": lambda: (TEXTS, [0, 1]),
+    "array": lambda: np.array(TEXTS),
+    "column": lambda: tf.constant(TEXTS)[:, None],
+    "dataset": lambda: tf.data.Dataset.from_tensor_slices(TEXTS),
+    "labelled dataset": lambda: tf.data.Dataset.from_tensor_slices((TEXTS, ["good", "bad"])).batch(2),
+    "records": lambda: [{"label": "good", "Text": text} for text in TEXTS],
+}
+TEXT_FILES = {
+    "a.csv": 'id,text,label\n1,"a ""good"" film, really",1\n\n2,the café; closed,0\n',
+    "excel.CSV": '\ufeffMy reviews\r\nReview;stars\r\n"a ""good"" film, really";5\r\n"the café; closed";1\r\n;\r\n',
+    "a.tsv": 'sentence\tlabel\na "good" film, really\t1\nthe café; closed\t0',
+    "a.jsonl": "".join(json.dumps({"id": "x", "text": text}) + "\n" for text in [*TEXTS, None]),
+    "lines.txt": "\n".join(json.dumps({"tweet": text}) for text in TEXTS),
+}
+
+
+@pytest.mark.parametrize("form", TEXT_FORMS)
+def test_every_form_of_text_gives_the_same_texts(form):
+    assert list(open_data(TEXT_FORMS[form]()).pieces) == TEXTS
+
+
+@pytest.mark.parametrize("name", TEXT_FILES)
+def test_tables_and_records_give_their_text_column(name, tmp_path):
+    (tmp_path / name).write_bytes(TEXT_FILES[name].encode())
+    assert list(open_data(tmp_path / name).pieces) == TEXTS
+
+
+def test_two_columns_are_a_pair_and_a_label_is_not(tmp_path):
+    (tmp_path / "a.csv").write_text("passage,query\nthe cat,a dog\n")
+    assert list(open_data(tmp_path / "a.csv").pieces) == [("a dog", "the cat")]
+    original = open_source(checkpoint(tmp_path, "bert-labels"), Options(seq_len=8), None)
+    samples = samples_of(open_data([("a dog", "the cat"), ("a dog", "good")]), original, [])
+    assert [one["token_type_ids"].tolist() for one in samples] == [[[0, 0, 0, 0, 1, 1, 1]], [[0, 0, 0, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "title,summary\na,b", "starts with 'title,summary'; expected a header"),
+        ("a.csv", "text\none, two", "line 2 has more fields"),
+        ("a.csv", 'text\n"one\ntwo', "cannot read"),
+        ("a.jsonl", '{"title": "a", "summary": "b"}', r"line 1, has the fields \['title', 'summary'\]"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2, is not JSON"),
+        ("a.json", "[1, 2]", "line 1, has no text"),
+    ],
+)
+def test_tables_with_no_clear_text(name, content, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(AttnError, match=message):
+        open_data(tmp_path / name)

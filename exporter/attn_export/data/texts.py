@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -103,30 +103,34 @@ def _of_table(path: Path, delimiters: str) -> Iterator[Any]:
     for _ in read_lines(path):  # which explains a wrong encoding
         pass
     try:
-        for delimiter in delimiters:
-            with path.open(encoding="utf-8-sig", newline="") as file:
-                rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True, **_dialect(path))
-                header = next(filter(_columns, islice(rows, _TITLE_ROWS)), None)
-                if header is None:
-                    continue
-                places = [header.index(name) for name in _columns(header)]
-                for row in rows:
-                    if any(row[len(header) :]):
-                        raise csv.Error(f"line {rows.line_num} has more fields than the header")
-                    cells = tuple("".join(row[at : at + 1]).strip() for at in places)
-                    yield cells if cells[1:] else cells[0]
-                return
+        above, delimiter, header = _header(path, delimiters)
+        places = [header.index(name) for name in _columns(header)]
+        # Data sets in TSV do not quote, so a text that opens a quotation would swallow the lines after it.
+        is_plain = delimiter == "\t" and not next(islice(read_lines(path), above, None)).startswith('"')
+        quoting: Any = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            lines = islice(file, above + 1, None)
+            rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+            for row in rows:
+                if any(row[len(header) :]):
+                    raise csv.Error(f"line {above + 1 + rows.line_num} has more fields than the header")
+                cells = tuple("".join(row[at : at + 1]).strip() for at in places)
+                yield cells if cells[1:] else cells[0]
     except csv.Error as error:
         raise AttnError(
             f"cannot read {path}: {error}. Put quotes around each text, or give one a line."
         ) from None
+
+
+def _header(path: Path, delimiters: str) -> tuple[int, str, list[str]]:
+    """How many lines are above the header, the delimiter, and the columns' names."""
+    with path.open(encoding="utf-8-sig") as file:  # not stripped: the first name may be empty
+        lines = [line.rstrip("\n") for line in islice(file, _TITLE_ROWS)]
+    for (above, line), delimiter in product(enumerate(lines), delimiters):
+        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if _columns(names):
+            return above, delimiter, names
     raise AttnError(
-        f"{path} starts with {next(read_lines(path), '')[:80]!r}; expected a header that names the columns. "
+        f"{path} starts with {''.join(lines[:1])[:80]!r}; expected a header that names the columns. "
         f"{_NAME_IT} Or give a .txt file with one text a line."
     )
-
-
-def _dialect(path: Path) -> dict[str, Any]:
-    # Data sets in TSV do not quote, so a text that opens a quotation would swallow the lines after it.
-    is_plain = path.suffix.lower() == ".tsv" and not next(read_lines(path), "").startswith('"')
-    return {"quoting": csv.QUOTE_NONE} if is_plain else {"strict": True}
