@@ -147,7 +147,8 @@ TEXT_FORMS = {
 }
 TEXT_FILES = {
     "a.csv": 'id,text,label\n1,"a ""good"" film, really",1\n\n2,the café; closed,0\n',
-    "excel.CSV": '\ufeffMy reviews\r\nReview;stars\r\n"a ""good"" film, really";5\r\n"the café; closed";1\r\n;\r\n',
+    "excel.CSV": '\ufeffMy reviews\r\nReview;stars\r\n"a ""good"" film, really";5\r\n'
+    '"the café; closed";1\r\n;\r\n',
     "a.tsv": 'sentence\tlabel\na "good" film, really\t1\nthe café; closed\t0',
     "a.jsonl": "".join(json.dumps({"id": "x", "text": text}) + "\n" for text in [*TEXTS, None]),
     "lines.txt": "\n".join(json.dumps({"tweet": text}) for text in TEXTS),

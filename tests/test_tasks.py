@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -155,7 +156,7 @@ def test_windows_cover_every_token(encoder, room, overlap):
     assert set().union(*covered) == set(range(len(document.ids)))
     assert max(map(len, covered)) <= room
     assert all(
-        0 <= one.stop - after.start <= overlap for one, after in zip(covered, covered[1:], strict=False)
+        0 <= one.stop - after.start <= overlap for one, after in pairwise(covered)
     )
 
 
@@ -184,7 +185,7 @@ def test_an_answer_is_found_wherever_it_is_in_a_long_context(reader, monkeypatch
 def test_chunks_overlap_and_say_where_they_are(encoder):
     chunks = encoder.embed_chunks(LONG, tokens=16, overlap=4, prefix="good film")
     assert (chunks[0].start, chunks[-1].end) == (2, len(LONG))
-    assert all(one.start < after.start < one.end for one, after in zip(chunks, chunks[1:], strict=False))
+    assert all(one.start < after.start < one.end for one, after in pairwise(chunks))
     alone = encoder.embed([f"good film {LONG[one.start : one.end]}" for one in chunks])
     np.testing.assert_array_equal([one.embedding for one in chunks], alone)
     assert encoder.embed_chunks("") == []
@@ -250,7 +251,7 @@ def test_each_task_from_the_command(reranker, tagger, reader, encoder, tmp_path)
 def test_progress_shows_on_a_terminal_only(encoder):
     words = ["run", encoder.bundle.path, "--text", "a", "--text", "the cat"]
     screen, terminal = pty.openpty()
-    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stderr:
+    with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "wb") as stderr:
         process = subprocess.run(
             [sys.executable, "-m", "attn_runtime", *words], stdout=subprocess.PIPE, stderr=stderr, check=True
         )
