@@ -155,9 +155,7 @@ def test_windows_cover_every_token(encoder, room, overlap):
     covered = [range(one.first, one.first + len(one.ids)) for one in windows]
     assert set().union(*covered) == set(range(len(document.ids)))
     assert max(map(len, covered)) <= room
-    assert all(
-        0 <= one.stop - after.start <= overlap for one, after in pairwise(covered)
-    )
+    assert all(0 <= one.stop - after.start <= overlap for one, after in pairwise(covered))
 
 
 def test_the_answer_is_the_likeliest_span(reader):

@@ -11,6 +11,7 @@ from attn_runtime.errors import AttnError
 if TYPE_CHECKING:
     from attn_export.api import export
     from attn_export.bundle.result import ExportResult, ParityError
+    from attn_export.commands.deploy.deployment import deploy
     from attn_export.commands.inspection import inspect
     from attn_export.commands.recheck import check_data
     from attn_export.commands.report.page import write_report
@@ -23,6 +24,7 @@ __all__ = [
     "SelfAttention",
     "__version__",
     "check_data",
+    "deploy",
     "export",
     "inspect",
     "write_report",
@@ -33,6 +35,7 @@ _HOMES = {
     "ParityError": "bundle.result",
     "SelfAttention": "model.self_attention",
     "check_data": "commands.recheck",
+    "deploy": "commands.deploy.deployment",
     "export": "api",
     "inspect": "commands.inspection",
     "write_report": "commands.report.page",

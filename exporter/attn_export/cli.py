@@ -287,6 +287,28 @@ def report(
     print(page)
 
 
+@app.command()
+def deploy(
+    bundle: BundlePath,
+    host: Annotated[
+        str, Argument(metavar="USER@HOST", help="The board, as you would name it to ssh.", show_default=False)
+    ],
+    folder: Annotated[str, Option("--dir", help="Where bundles go on the board.")] = "attn-bundles",
+    python: Annotated[str, Option(help="The board's Python.")] = "python3",
+    runtime: RuntimeName = None,
+    seconds: Annotated[float, Option(help="Time spent measuring.")] = 2.0,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a bundle to a board over ssh, and set it up, check it and time it there."""
+    from attn_export.commands.deploy import deployment
+
+    result = deployment.deploy(
+        bundle, host, folder=folder, python=python, runtime=_value(runtime), seconds=seconds, progress=True
+    )
+    display.show(result, deployment.deployment_text, as_json)
+    raise typer.Exit(PASSED if result.passed else FAILED)
+
+
 def main() -> None:
     with command_line():
         app(prog_name="attn-export")

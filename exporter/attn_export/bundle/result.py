@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attn_export.bundle.coverage import Coverage, coverage_lines
+from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import CHECKER_FILE
 from attn_runtime.commands import display
 from attn_runtime.errors import FAILED, AttnError
@@ -93,9 +94,12 @@ def result_text(result: ExportResult) -> str:
     lines += [f"Note: {note}" for note in result.notes]
     if result.passed:
         name = shlex.quote(result.bundle.name)
-        packages = runtimes.pip_arguments(result.models[0].runtimes[0]) + " tokenizers" * result.takes_text
+        extras = Bundle.open(result.bundle).manifest.task.preprocessor.packages
+        packages = " ".join([runtimes.pip_arguments(result.models[0].runtimes[0]), *extras])
         lines += [
-            f"\nWrote {result.bundle}. Copy that folder to the Pi, and there:",
+            f"\nWrote {result.bundle}. To put it on a Pi, and check and time it there:",
+            f"  attn-export deploy {shlex.quote(str(result.bundle))} USER@HOST",
+            "Or copy that folder to the Pi, and there:",
             f"  python3 -m venv ~/attn && . ~/attn/bin/activate && pip install {packages}",
             f"  python3 {name}/{CHECKER_FILE}          # parity; `doctor` helps if the install fails",
             f"  python3 {name}/{CHECKER_FILE} {'tune' if result.models[1:] else 'bench'}",

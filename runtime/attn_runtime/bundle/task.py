@@ -11,6 +11,11 @@ class Preprocessor:
     kind: str = field(init=False, default="arrays")
     stated: dict[str, Any] = field(default_factory=dict)  # the source's own settings, for people to read
 
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """What a device needs for it, besides numpy and an interpreter."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Text(Preprocessor):
@@ -21,6 +26,10 @@ class Text(Preprocessor):
     scheme: str = "tokenizers"  # whose format the file has; "keras" is a TextVectorization layer's settings
     pairs: str = "refused"  # two texts as one input: "refused", "allowed" or "expected"
     separator: int | None = None  # the id that ends a pair's first text, if the model takes segment ids
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("tokenizers",) * (self.scheme == "tokenizers")
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,10 @@ class Images(Preprocessor):
     crop: bool = False
     resample: int = 2  # Pillow's number for the filter; this one is bilinear
     channels_first: bool = True
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("pillow",) * bool(self.low)
 
 
 @dataclass(frozen=True)

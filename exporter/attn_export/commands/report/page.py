@@ -42,6 +42,7 @@ def write_report(
         raise AttnError(f"{opened.path / REPORT_FILE} is not a report of ours, so it is kept. Move it first.")
     manifest, variant = opened.manifest, opened.manifest.variants[0]
     elsewhere = [speed.timed_elsewhere(opened, file) for file in benches]
+    elsewhere += [row for row in speed.timed_by_deploy(opened) if row not in elsewhere]
     model = Model(opened, variant, None, 1)
     check, held_out = check_model(model), Parity.from_dict(variant.parity)
     here, no_float = speed.timed_here(model, source, custom_objects)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from attn_export.commands.deploy.deployment import TIMINGS_FOLDER
 from attn_export.commands.recheck import rebuilt
 from attn_export.options import CustomObjects
 from attn_export.planning.recipe import Recipe
@@ -65,6 +67,15 @@ def _float_file(bundle: Bundle, source: Any, custom_objects: CustomObjects) -> b
 
         plan = make_plan(draft_plan(survey, {}), Recipe("float32", "float32", 0))
         return convert(bundle.manifest.format, survey, plan)
+
+
+def timed_by_deploy(bundle: Bundle) -> list[Timed]:
+    """What `deploy` brought back, but for times of a model file that has since been replaced."""
+    rows = []
+    for file in sorted((bundle.path / TIMINGS_FOLDER).glob("*.json")):
+        with suppress(AttnError):
+            rows.append(timed_elsewhere(bundle, file))
+    return rows
 
 
 def timed_elsewhere(bundle: Bundle, file: str | os.PathLike[str]) -> Timed:
