@@ -3,6 +3,7 @@
 import inspect
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -79,6 +80,37 @@ def test_get_keras_mask_and_set_keras_mask_are_what_layers_use():
     for mask, mean in ((private.get_keras_mask(embedded), 2), (None, 4)):
         private.set_keras_mask(x, mask)
         assert layers.GlobalAveragePooling1D()(x) == mean
+
+
+def test_graph_of_is_what_the_model_runs():
+    dense = layers.Dense(2)
+    sequential = keras.Sequential([keras.Input((4,)), dense])
+    functional = keras.Model(sequential.inputs, sequential.outputs)
+    assert dense in private.graph_of(sequential).operations and private.graph_of(functional) is functional
+    assert private.graph_of(dense) is private.graph_of(keras.Sequential([dense])) is None
+
+
+def test_policy_override_decides_how_a_layer_computes():
+    dense = layers.Dense(2, dtype="mixed_float16")
+    assert dense(X).dtype == tf.float16
+    vars(dense).update(private.policy_override(keras.DTypePolicy("float32")))
+    np.testing.assert_allclose(dense(X), X @ dense.kernel.value, rtol=1e-6)
+
+
+def test_input_conversion_is_a_graphs_only_cast():
+    half = keras.Input((3, 4), dtype="float16")
+    model = keras.Model(half, layers.Rescaling(1)(half))
+    graph, x = private.graph_of(model), X / 3
+    name, convert = private.input_conversion(graph)
+    assert convert([x])[0].dtype == tf.float16 and not np.array_equal(model(x), x)
+    vars(graph)[name] = list
+    np.testing.assert_array_equal(model(x), x)
+
+
+def test_with_lookup_table_asks_only_that_table():
+    layer, x = layers.IntegerLookup(vocabulary=[5, 9]), tf.constant([9, 5], tf.int64)
+    twin = private.with_lookup_table(layer, SimpleNamespace(lookup=lambda x: x * 2))
+    assert (twin.call(x).numpy().tolist(), layer(x).numpy().tolist()) == ([18, 10], [2, 1])
 
 
 def test_every_function_has_a_contract_and_no_other_module_imports_private_api():

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from attn_export.model.original import Original, Tensor
-from attn_export.model.tracing import record
+from attn_export.model.tracing import LayerError, record
 from attn_export.sites.dialect import Dialect
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
@@ -49,11 +49,15 @@ def pack_nibbles(values: Array) -> Array:
 def unconvertible(original: Original, operations: Collection[str], reason: str) -> AttnError:
     """An error that names the layers in which these TensorFlow operations were traced."""
     signature = original.signature
-    culprits = record(original.root, original.forward, signature, signature.graphs[-1]).layers_using(
-        operations
+    # A converter leaves a Placeholder for a table that it could not read. The table's reader is the cause.
+    operations = set(operations) - {"Placeholder"} or operations
+    recording = record(original.root, original.forward, signature, signature.graphs[-1])
+    culprits = recording.layers_using(operations)
+    where = ", ".join(
+        f"{path!r}, outside its layers," if recording.layers[path] is original.root else f"layer {path!r}"
+        for path in culprits
     )
-    where = f"layer {', '.join(map(repr, culprits))}" if culprits else "the model"
-    return AttnError(
-        f"{where} uses {', '.join(sorted(operations))}, which {reason}. "
-        "Replace that layer, or move its work outside the model."
+    return (LayerError if culprits else AttnError)(
+        f"{where or 'the model'} uses {', '.join(sorted(operations))}, which {reason}. "
+        "Replace that step, or move its work outside the model."
     )

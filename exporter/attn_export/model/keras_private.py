@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 __all__ = ["get_keras_mask", "set_keras_mask"]
@@ -40,3 +42,26 @@ def built_shapes(layer: Any) -> list[Any]:
 def computes_as(layer: Any, stock: type) -> bool:
     """Whether an instance of a stock attention class leaves that class's maths as it is."""
     return all(getattr(type(layer), name, None) is getattr(stock, name, None) for name in _ATTENTION_METHODS)
+
+
+def graph_of(layer: Any) -> Any:
+    """The functional model that a layer is or, for a Sequential, runs; else None."""
+    inner = getattr(layer, "_functional", layer)
+    return inner if isinstance(inner, keras.Function) else None
+
+
+def policy_override(policy: Any) -> dict[str, Any]:
+    """The attributes that give a layer another dtype policy, without the setter's side effects."""
+    return {"_dtype_policy": policy}
+
+
+def input_conversion(graph: Any) -> tuple[str, Callable[[list[Any]], list[Any]]]:
+    """The method with which a functional model casts its inputs to their declared types, and its name."""
+    return "_convert_inputs_to_tensors", graph._convert_inputs_to_tensors
+
+
+def with_lookup_table(layer: Any, table: Any) -> Any:
+    """A twin of a lookup layer that asks `table.lookup` in place of its hash table."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), lookup_table=table)
+    return twin

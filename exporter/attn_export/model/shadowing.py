@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,9 +35,20 @@ def walk(root: Any) -> dict[str, Any]:
 
 
 @contextmanager
+def float32_by_default() -> Iterator[None]:
+    """New layers are float32 here, and the caller gets their global policy back. It belongs to the thread."""
+    theirs = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(theirs)
+
+
+@contextmanager
 def borrowed(source: Any) -> Iterator[None]:
     """Give a user's object back with the attributes that it had, whatever its `call` stores in them."""
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, float32_by_default():
         layers = walk(source).values() if isinstance(source, keras.layers.Layer) else ()
         saved = [(vars(layer), dict(vars(layer))) for layer in layers]
         try:
@@ -53,18 +64,32 @@ def _in_one_thread(thread: int, ours: Any, theirs: Any, /, *args: Any, **kwargs:
     return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
 
+def in_this_thread(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(_in_one_thread, threading.get_ident(), ours, theirs)
+
+
 @contextmanager
-def replaced(calls: Iterable[tuple[Any, Callable[..., Any]]], method: str = "call") -> Iterator[None]:
-    """Shadow each layer's `call`, for this thread. Keras's wrapper still handles masks, casts and scopes."""
+def overridden(changes: Iterable[tuple[Any, Mapping[str, Any]]]) -> Iterator[None]:
+    """Set objects' attributes for a while, unseen by Keras's tracking."""
     with ExitStack() as stack:
-        for layer, call in calls:
-            attributes = vars(layer)
-            if method in attributes:
-                stack.callback(attributes.__setitem__, method, attributes[method])
-            else:
-                stack.callback(attributes.pop, method)
-            attributes[method] = partial(_in_one_thread, threading.get_ident(), call, getattr(layer, method))
+        for owner, new in changes:
+            attributes = vars(owner)
+            for name, value in new.items():
+                if name in attributes:
+                    stack.callback(attributes.__setitem__, name, attributes[name])
+                else:
+                    stack.callback(attributes.pop, name)
+                attributes[name] = value
         yield
+
+
+def replaced(
+    calls: Iterable[tuple[Any, Callable[..., Any]]], method: str = "call"
+) -> AbstractContextManager[None]:
+    """Shadow each layer's `call`, for this thread. Keras's wrapper still handles masks, casts and scopes."""
+    return overridden(
+        (layer, {method: in_this_thread(call, getattr(layer, method))}) for layer, call in calls
+    )
 
 
 @contextmanager

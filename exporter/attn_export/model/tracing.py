@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from attn_export.model.attention_layers import is_attention
 from attn_export.model.original import Forward, Tensor, Tensors, keras_message
 from attn_export.model.shadowing import replaced, walk
+from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.errors import AttnError
 
 _VALUE_PRESERVING = {"Cast", "ExpandDims", "Identity", "Reshape", "Squeeze"}
+
+
+class LayerError(AttnError):
+    """It already says which layer is at fault."""
 
 
 def input_key(index: int) -> str:
@@ -47,10 +55,13 @@ def _traced(body: Callable[[Tensors], Any], signature: Signature, lengths: Lengt
     try:
         traced.get_concrete_function()
     except Exception as error:  # users' layers may raise anything
+        if isinstance(error, AttnError) and "Exception encountered" not in str(error):
+            raise  # ours, unless Keras has wrapped it to name a layer
         where = "".join(f" and length {length}" for length in lengths)
-        raise AttnError(
+        advice = " If it takes other lengths only, name them with --seq-len." * bool(lengths)
+        raise LayerError(
             f"the model cannot run as a static graph at batch {signature.batch}{where}: "
-            + keras_message(error)
+            f"{keras_message(error).rstrip('.')}.{advice}"
         ) from error
     return traced
 
@@ -73,6 +84,27 @@ def origin(tensor: Tensor) -> Any:
     while operation.type in _VALUE_PRESERVING:
         operation = operation.inputs[0].op
     return operation
+
+
+def static_value(tensor: Tensor) -> Array | None:
+    """A traced tensor's value, if only constants and shapes go into it."""
+    value = tf.get_static_value(tensor)
+    value = try_evaluate_constant(tensor) if value is None else value
+    return None if value is None else np.asarray(value)
+
+
+def ancestors(
+    tensors: Iterable[Tensor], through: Callable[[Tensor], bool] = lambda tensor: True
+) -> list[Any]:
+    """The operations that tensors come from, going back only through the tensors that pass a test."""
+    found: dict[Any, None] = {}
+    waiting = list(tensors)
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.op not in found and through(tensor):
+            found[tensor.op] = None
+            waiting += tensor.op.inputs
+    return list(found)
 
 
 def inner_graphs(operation: Any) -> list[Any]:
@@ -132,6 +164,12 @@ def _would_build(layer: Any) -> bool:
     )
 
 
+def without_building(root: Any) -> AbstractContextManager[None]:
+    """Building a layer would give the user's model random weights."""
+    unbuilt = {path: layer for path, layer in walk(root).items() if _would_build(layer)}
+    return replaced([(layer, partial(_refuse_building, path)) for path, layer in unbuilt.items()], "build")
+
+
 def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) -> Recording:
     layers = walk(root)
     uses: dict[str, list[Use]] = defaultdict(list)
@@ -163,9 +201,7 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) 
         return list(outputs.values())
 
     watchers = [(layer, partial(noted, path, layer.call)) for path, layer in layers.items()]
-    # Building a layer would give the user's model random weights.
-    unbuilt = [(one, partial(_refuse_building, path)) for path, one in layers.items() if _would_build(one)]
-    with replaced(watchers), replaced(unbuilt, "build"):
+    with replaced(watchers), without_building(root):
         _traced(body, signature, lengths, "recording")
     by_operation = dict(zip(graphs[0].get_operations(), owners, strict=False))
     return Recording(graphs[0], inputs, outputs, layers, dict(uses), by_operation)

@@ -30,6 +30,7 @@ class Dialect:
     """Computes in float what the integer kernels compute, to predict their error."""
 
     padding_score, future_score = PADDING_SCORE, FUTURE_SCORE  # what masks add to scores
+    native: frozenset[str] = frozenset()  # operators that the format has, so that no spelling replaces them
 
     def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
         return self.multiply(self.condition(x, projection, keep), projection)

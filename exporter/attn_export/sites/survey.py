@@ -23,6 +23,7 @@ from attn_export.sites.kinds.dense import DenseSite
 from attn_export.sites.kinds.norm import NormSite
 from attn_export.sites.kinds.table import TableSite
 from attn_export.sites.site import Site
+from attn_export.sites.spellings.spelling import spelled
 from attn_export.sites.wiring import wiring_of
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
@@ -43,7 +44,8 @@ class Survey:
         """The original's forward pass, with the sites following the plan."""
 
         def forward(inputs: Tensors) -> Tensors:
-            with replaced((site.layer, partial(site.run, plan, dialect)) for site in self.sites):
+            calls = ((site.layer, partial(site.run, plan, dialect)) for site in self.sites)
+            with spelled(self.original.root, dialect.native), replaced(calls):
                 return self.original.forward(inputs)
 
         return forward
@@ -97,11 +99,13 @@ def _rows_at_once(original: Original, graph: Any) -> int:
 
 def _refuse_unusable(layers: dict[str, Any]) -> None:
     for path, layer in reversed(layers.items()):  # innermost first, to name the layer at fault
-        is_narrow = layer.compute_dtype != "float32" or getattr(layer, "quantization_mode", None)
-        if is_narrow and layer.weights:
+        is_other = layer.variable_dtype in ("bfloat16", "float16", "float64") or getattr(
+            layer, "quantization_mode", None
+        )
+        if is_other and layer.weights:
             raise AttnError(
-                f"layer {path!r} has the dtype policy {layer.dtype_policy.name}; expected float32. "
-                "Build the model in float32 and load the same weights into it."
+                f"layer {path!r} has the dtype policy {layer.dtype_policy.name}; expected float32 or mixed "
+                "precision. Build the model in float32, and load its unquantized weights into it."
             )
         for variable in own_variables(layer):
             if variable.dtype == "float32" and not np.isfinite(variable.numpy()).all():

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import tf2onnx
 
 from attn_export.formats.onnx.dialect import OnnxDialect
+from attn_export.formats.onnx.freezing import frozen
 from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, serialize, tidied
 from attn_export.formats.stand_ins import STAND_IN, Spelling, unconvertible
 from attn_export.model.tracing import input_key, output_key, trace
@@ -44,8 +45,8 @@ def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
 
 def _run_converter(function: Any) -> ir.Graph:
     try:
-        model, _ = tf2onnx.convert.from_function(
-            function, function.input_signature, opset=OPSET, custom_ops={STAND_IN: "attn_export"}
+        model, _ = tf2onnx.convert.from_graph_def(
+            **frozen(function), opset=OPSET, custom_ops={STAND_IN: "attn_export"}
         )
     except Exception as error:  # tf2onnx has no error type of its own
         raise AttnError(f"tf2onnx refused the model: {first_line(error)}.") from error

@@ -1,0 +1,1 @@
+"""Plain equivalents of the operators and layers that a format lacks, or that its converter gets wrong."""

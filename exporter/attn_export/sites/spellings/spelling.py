@@ -1,0 +1,53 @@
+"""While a model is traced for a converter, put each spelling's result in place of its operator's.
+
+The operator itself stays in the graph, unread, and the converter drops it. Nothing changes when the model
+runs eagerly, so the original that judges the file is still the user's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
+
+from attn_export.model.original import Tensor
+from attn_export.model.shadowing import replaced
+from attn_export.sites.spellings import categories, elementwise, resizing, spectra, windows
+
+# An operation -> its only output, spelled; or None to leave this one as it is.
+SPELLINGS: dict[str, Callable[[Any], Tensor | None]] = {
+    **categories.SPELLINGS,
+    **elementwise.SPELLINGS,
+    **resizing.SPELLINGS,
+    **spectra.SPELLINGS,
+    **windows.SPELLINGS,
+}
+
+
+@contextmanager
+def spelled(root: Any, native: Collection[str]) -> Iterator[None]:
+    """`native` names the operators that the format has, and that need no spelling."""
+    if tf.executing_eagerly():
+        yield
+        return
+
+    def spell(
+        kind: str, inputs: Any, attributes: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> list[Tensor] | None:
+        if graph is None or kind in native or kind not in SPELLINGS:
+            return None
+        result = SPELLINGS[kind](outputs[0].op)
+        if result is None:
+            return None
+        result.set_shape(outputs[0].shape)
+        return [result]
+
+    op_callbacks.add_op_callback(spell)  # for this thread
+    try:
+        with replaced(categories.lookups(root)):
+            yield
+    finally:
+        op_callbacks.remove_op_callback(spell)
