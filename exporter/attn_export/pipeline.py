@@ -12,6 +12,7 @@ from attn_export.bundle.provenance import origin_of
 from attn_export.bundle.result import ExportResult, ParityError
 from attn_export.bundle.verification import chosen_files, verify
 from attn_export.data.reading import Data
+from attn_export.formats.blaming import naming_the_layer
 from attn_export.formats.converting import convert
 from attn_export.model.shadowing import borrowed
 from attn_export.options import Options
@@ -36,10 +37,11 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
 
         def build(asked: Recipe) -> Candidate:
             for recipe, plan in budget.attempts(survey, unrounded, asked, calibration.split.tuning, progress):
-                progress.say("Converting")
-                content = convert(options.format, survey, plan, recipe.half_arithmetic)
-                progress.say("Verifying")
-                candidate = verify(draft, recipe, plan, content)
+                with naming_the_layer(options.format, survey, plan):
+                    progress.say("Converting")
+                    content = convert(options.format, survey, plan, recipe.half_arithmetic)
+                    progress.say("Verifying")
+                    candidate = verify(draft, recipe, plan, content)
                 if candidate.parity.passed:
                     break
             return candidate
