@@ -14,6 +14,7 @@ OWN_CODE = "build it from your own code with a SOURCE such as model.py:build, a 
 _SUFFIXES = {".npz": "archive", ".safetensors": "archive", ".weights.h5": "archive"} | dict.fromkeys(
     (".keras", ".h5", ".hdf5"), "keras"
 )
+_UNZIPPED = ("config.json", "metadata.json", "model.weights.h5")  # what save(zipped=False) writes
 _PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 
 
@@ -26,8 +27,14 @@ def kind_of(source: Any) -> str:
     text, path = os.fspath(source), Path(source)
     if re.fullmatch(r".+\.py:\w+", text):
         return "python"
+    if any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
+        raise AttnError(
+            f"{text} is a TensorFlow SavedModel, which holds a traced graph and no layers to quantize. "
+            f"Save the Keras model that it came from with model.save('model.keras'), or {OWN_CODE}."
+        )
     if path.is_dir():
-        return "folder"
+        is_unzipped = all((path / name).is_file() for name in _UNZIPPED)
+        return "keras" if is_unzipped else "folder"
     kind = next((kind for suffix, kind in _SUFFIXES.items() if text.lower().endswith(suffix)), None)
     if path.suffix.lower() in _PICKLES:
         raise AttnError(f"{text} is a pickle, which could run code when opened. Save it as .safetensors.")
@@ -49,7 +56,7 @@ def kind_of(source: Any) -> str:
 
 def stem_of(source: str | os.PathLike[str]) -> str:
     return re.sub(
-        r"(\.weights)?\.(npz|safetensors|keras|h5|hdf5|py:\w+)$", "", Path(source).name or Path.cwd().name
+        r"(?i)(\.weights)?\.(npz|safetensors|keras|h5|hdf5|py:\w+)$", "", Path(source).name or Path.cwd().name
     )
 
 

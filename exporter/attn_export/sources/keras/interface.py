@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from attn_export.data.reading import Data
 from attn_export.model import keras_private
 from attn_export.model.original import Forward, Tensors
+from attn_export.sources.keras.precision import HALVES, in_float32
+from attn_export.sources.keras.text.entrance import Entrance, entrance_of, vectorizers
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
 _INPUT_TYPES = ("float32", "int32", "int64", "uint8", "bool")
+_IDS = "token_ids"  # stands for a model's only input, if that is text
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,10 @@ class Interface:
     inputs: tuple[TensorSpec, ...]
     forward: Forward
     batch: int | None  # set if the model itself fixes it
+    text: Entrance | None = None  # set if one of the inputs is the ids of a text
 
     def signature(self, batch: int, lengths: tuple[int, ...]) -> Signature:
-        """Still without its outputs."""
+        """Still without its outputs, and with one length for every free axis."""
         varies = any(spec.length_axes for spec in self.inputs)
         return Signature(self.inputs, (), batch, (Axis(SEQ, lengths),) * varies)
 
@@ -44,20 +49,40 @@ def interface_of(model: Any, data: Data | None) -> Interface:
         ]
     else:
         structure, described = _described_by_use(model, data)
-    specs = tuple(_input_spec(*entry) for entry in described)
+    if [dtype for _, dtype, _ in described] == ["string"]:
+        described = [(_IDS, *described[0][1:])]
 
     def forward(given: Tensors) -> Tensors:
         results = _predict(
-            model, keras.tree.pack_sequence_as(structure, [given[spec.name] for spec in specs])
+            model, keras.tree.pack_sequence_as(structure, [given[one[0]] for one in described])
         )
         flat = keras.tree.flatten(results)
         names = _leaf_names(results, _output_names(model, len(flat)))
         # ONNX has one name space for inputs and outputs.
         return {
-            f"{name}_output" if name in given else name: one for name, one in zip(names, flat, strict=True)
+            f"{name}_output" if name in given else name: _plain(name, one)
+            for name, one in zip(names, flat, strict=True)
+            if one is not None
         }
 
-    return Interface(specs, forward, described[0][2][0] if _is_symbolic(model) else None)
+    batch = described[0][2][0] if _is_symbolic(model) else None
+    specs, widened = tuple(_input_spec(*entry) for entry in described), in_float32(model, forward)
+    if all(dtype != "string" for _, dtype, _ in described):
+        return Interface(specs, widened, batch)
+    raw = {name: tf.TensorSpec([batch or 1, *shape[1:]], dtype) for name, dtype, shape in described}
+    text = entrance_of(model, widened, raw)
+    return Interface(specs, text.forward, batch, text)
+
+
+def _plain(name: str, output: Any) -> Any:
+    """A dense tensor of real numbers."""
+    if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
+        found = f"is a {type(output).__name__}"
+    elif (output := tf.convert_to_tensor(output)).dtype == tf.string or output.dtype.is_complex:
+        found = f"has type {output.dtype.name}"
+    else:
+        return output
+    raise AttnError(f"output {name!r} {found}; expected an array of real numbers. End the model before it.")
 
 
 def _is_symbolic(model: Any) -> bool:
@@ -79,6 +104,8 @@ def _output_names(model: Any, count: int) -> list[str]:
 
 def _described_by_use(model: Any, data: Data | None) -> tuple[Any, list[tuple[str, str, tuple[Any, ...]]]]:
     """A subclassed model declares no inputs, so the data, or else its first call, shows them."""
+    if vectorizers(model):
+        return 0, [(_IDS, "string", (None,))]
     if data and not data.is_text:
         arrays = dict(sorted(data.first.items())) if isinstance(data.first, dict) else {"x": data.first}
         described = [
@@ -96,6 +123,9 @@ def _described_by_use(model: Any, data: Data | None) -> tuple[Any, list[tuple[st
 
 
 def _input_spec(name: str, dtype: str, shape: tuple[Any, ...]) -> TensorSpec:
+    if dtype == "string":
+        return TensorSpec(name, "int32", (BATCH, SEQ), role=Role.TOKENS)
+    dtype = "float32" if dtype in HALVES else dtype
     if dtype not in _INPUT_TYPES:
         raise AttnError(
             f"input {name!r} has type {dtype}; expected one of {', '.join(_INPUT_TYPES)}. "

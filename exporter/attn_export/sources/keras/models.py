@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,17 +14,21 @@ from attn_export.model.original import Original
 from attn_export.model.self_attention import SelfAttention
 from attn_export.model.shadowing import observed, walk
 from attn_export.model.tracing import record
-from attn_export.options import TEXT_LENGTHS, Options
+from attn_export.options import Options
 from attn_export.sources import single_layer
-from attn_export.sources.keras.interface import Interface, interface_of
-from attn_export.sources.keras.padding import with_padding
-from attn_export.sources.keras.tensors import with_outputs
+from attn_export.sources.keras.interface import interface_of
+from attn_export.sources.keras.lengths import signature_of
+from attn_export.sources.keras.precision import is_narrow
+from attn_export.sources.keras.text.carrying import text_signature, with_text
+from attn_export.sources.keras.text.labelling import as_classifier
 from attn_export.sources.naming import choose_layer
 from attn_runtime.bundle.signature import Role, Signature
 from attn_runtime.bundle.task import Classification, Task
 from attn_runtime.errors import AttnError
 
 _PROBE_LENGTH = 8
+_PREPROCESSED = "The model's preprocessor is not in the file. Give the file what that preprocessor returns."
+_WIDENED = "The model computes in 16 bits. The original here is the same weights, run in float32."
 
 
 def from_model(model: Any, options: Options, data: Data | None) -> Original:
@@ -38,21 +43,26 @@ def from_model(model: Any, options: Options, data: Data | None) -> Original:
     interface = interface_of(model, data)
     if interface.batch and options.batch not in (None, interface.batch):
         raise AttnError(f"--batch is {options.batch}, but the model fixes it at {interface.batch}.")
-    signature = _signature(model, interface, options, data)
+    signature_for = partial(signature_of, model, interface, data=data)
+    signature = (
+        text_signature(interface.text, options, signature_for) if interface.text else signature_for(options)
+    )
     description = (
         f"Keras model {model.name!r}, {model.count_params():,} weights, {len(layers)} attention layer(s)"
     )
     operations = _operations(model)
-    return Original(
+    original = Original(
         model.name,
         description,
         model,
         interface.forward,
         signature,
         task=_task(signature),
+        notes=(_WIDENED,) * is_narrow(model) + (_PREPROCESSED,) * bool(getattr(model, "preprocessor", None)),
         is_one_layer=len(operations) == 1 and attention_layers.is_attention(operations[0]),
         any_batch=not interface.batch,
     )
+    return with_text(as_classifier(original), interface.text) if interface.text else original
 
 
 def _operations(model: Any) -> list[Any]:
@@ -96,39 +106,6 @@ def _calls_of(model: Any, layer: Any) -> list[tuple[attention_layers.Call, bool]
     return [(call, not signature.axes) for call in calls if call]
 
 
-def _signature(model: Any, interface: Interface, options: Options, data: Data | None) -> Signature:
-    def at(*lengths: int) -> Signature:
-        bare = interface.signature(options.batch or interface.batch or 1, lengths)
-        return with_padding(interface.forward, with_outputs(model, interface.forward, bare), data)
-
-    varying = [spec for spec in interface.inputs if spec.length_axes]
-    if not varying:
-        first = interface.inputs[0]
-        if options.lengths not in ((), first.shape[1:2]):
-            raise AttnError(
-                f"--seq-len does not apply: input {first.name!r} is fixed at {first.shape_text()}. "
-                "Leave the flag out, or build the model with None as its length."
-            )
-        return at()
-    if options.lengths:
-        return at(*options.lengths)
-    spec = varying[0]
-    sample = data.first_array(spec.name) if data else None
-    given = None
-    if sample is not None and sample.ndim >= len(spec.shape) - 1:
-        given = sample.shape[min(spec.length_axes) - len(spec.shape)]
-    if len(spec.shape) == 2:  # token ids
-        longest = given or TEXT_LENGTHS[-1]
-        signature = at(*(length for length in TEXT_LENGTHS if length < longest), longest)
-        if signature.pads:
-            return signature
-    if given is None:
-        raise AttnError(
-            f"input {spec.name!r} is {spec.shape_text()}, and files have fixed shapes. Give --seq-len N."
-        )
-    return at(given)
-
-
 def _task(signature: Signature) -> Task:
     output, *others = signature.outputs
     if output.role is Role.PROBABILITIES and not others and isinstance(output.shape[-1], int):
@@ -138,7 +115,9 @@ def _task(signature: Signature) -> Task:
 
 def from_object(built: Any, options: Options, data: Data | None) -> Original:
     if not isinstance(built, keras.layers.Layer):
-        raise AttnError(f"the source is a {type(built).__name__}; expected a Keras 3 layer or model.")
+        is_older = any(kind.__module__.startswith("tf_keras.") for kind in type(built).__mro__)
+        advice = " It is from Keras 2: save it as .h5 or .keras, and export that file." * is_older
+        raise AttnError(f"the source is a {type(built).__name__}; expected a Keras 3 layer or model.{advice}")
     if attention_layers.is_attention(built):
         return single_layer.from_layer(built, options, data)
     return from_model(built, options, data)

@@ -18,7 +18,7 @@ from attn_runtime.errors import AttnError
 from attn_runtime.verify.measures import energy
 
 _EXACT_DB = 90
-_PROBE_LENGTH = 64
+PROBE_LENGTH = 64
 # In some models' units a value near 1 is as good as zero, or already beyond what they can tell apart.
 _LEVELS = (1.0, 1e-3, 1e2, 3e4)
 
@@ -35,7 +35,7 @@ def with_padding(forward: Forward, signature: Signature, data: Data | None) -> S
     return replace(signature, inputs=tuple(specs), axes=axes)
 
 
-def _made_up(spec: TensorSpec, shape: tuple[int, ...], level: float, random: np.random.Generator) -> Array:
+def made_up(spec: TensorSpec, shape: tuple[int, ...], level: float, random: np.random.Generator) -> Array:
     if spec.limit:
         return random.integers(min(1, spec.limit - 1), spec.limit, shape).astype(spec.dtype)
     if spec.role is Role.MASK or spec.dtype != "float32":
@@ -54,7 +54,7 @@ def _probes(signature: Signature, lengths: Lengths, data: Data | None) -> Iterat
     has_levels = any(spec.dtype == "float32" and spec.role is Role.VALUES for spec in signature.inputs)
     for level in _LEVELS if has_levels else _LEVELS[:1]:
         shapes = {spec: signature.shape(spec, signature.batch, lengths) for spec in signature.inputs}
-        yield {spec.name: _made_up(spec, shape, level, random) for spec, shape in shapes.items()}
+        yield {spec.name: made_up(spec, shape, level, random) for spec, shape in shapes.items()}
 
 
 def _is_exact(forward: Forward, signature: Signature, axis: Axis, data: Data | None) -> bool:
@@ -62,8 +62,8 @@ def _is_exact(forward: Forward, signature: Signature, axis: Axis, data: Data | N
         outputs = forward({name: tf.constant(array) for name, array in feed.items()})
         return {name: np.asarray(tensor, np.float64) for name, tensor in outputs.items()}
 
-    index, full = signature.axes.index(axis), min(axis.lengths[0], _PROBE_LENGTH)
-    probe_lengths = tuple(min(one.lengths[0], _PROBE_LENGTH) for one in signature.axes)
+    index, full = signature.axes.index(axis), min(axis.lengths[0], PROBE_LENGTH)
+    probe_lengths = tuple(min(one.lengths[0], PROBE_LENGTH) for one in signature.axes)
     for probe in _probes(signature, probe_lengths, data):
         own = signature.lengths_of(probe)
         for real in {min(size, own[index]) for size in (full // 2, full - 1, 1)} - {0}:

@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from attn_export.model.attention_layers import is_attention
 from attn_export.model.original import Forward, Tensor
-from attn_export.model.tracing import Recording, origin, record
-from attn_runtime.bundle.signature import BATCH, Role, Signature, TensorSpec
+from attn_export.model.tracing import Recording, ancestors, origin, record
+from attn_export.sources.keras.padding import made_up
+from attn_runtime.bundle.signature import BATCH, Lengths, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
 _UNREPEATABLE = {
@@ -19,28 +22,29 @@ _UNREPEATABLE = {
     *("Multinomial", "RandomShuffle", "RandomStandardNormal", "RandomUniform", "RandomUniformInt"),
     "TruncatedNormal",
 }
+_SELECTING = {"DynamicPartition", "ListDiff", "NonMaxSuppressionV3", "Unique", "UniqueWithCounts", "Where"}
 
 
 def with_outputs(model: Any, forward: Forward, signature: Signature) -> Signature:
     """An output's length axes are those that change when an input's does."""
     longest = signature.graphs[-1]
-    recording = record(model, forward, signature, longest)
-    _require_repeatable(recording)
+    recording = record_repeatable(model, forward, signature)
+    signature = replace(signature, inputs=tuple(_with_limit(spec, recording) for spec in signature.inputs))
+    sizes = _output_shapes(recording, forward, signature, longest)
     shapes: dict[str, list[Any]] = {}
-    for name, tensor in recording.outputs.items():
-        if not tensor.shape.rank or tensor.shape[0] not in (None, signature.batch):
-            raise AttnError(
-                f"output {name!r} has shape {tensor.shape}; expected the batch as its first axis."
-            )
-        shapes[name] = [BATCH, *tensor.shape[1:]]
+    for name, found in sizes.items():
+        if found[:1] != [signature.batch]:
+            raise AttnError(f"output {name!r} has shape {found}; expected the batch as its first axis.")
+        shapes[name] = [BATCH, *found[1:]]
     for index, axis in enumerate(signature.axes):
         shorter = axis.lengths[0] if axis.lengths[1:] else (axis.lengths[0] + 1) // 2
+        lengths = (*longest[:index], shorter, *longest[index + 1 :])
         try:
-            other = record(model, forward, signature, (*longest[:index], shorter, *longest[index + 1 :]))
+            other = _output_shapes(record(model, forward, signature, lengths), forward, signature, lengths)
         except AttnError:  # it takes one length only; if more were asked for, conversion says so
             continue
         for name, shape in shapes.items():
-            pairs = zip(recording.outputs[name].shape, other.outputs[name].shape, strict=True)
+            pairs = zip(sizes[name], other[name], strict=True)
             for at, (long, short) in enumerate(pairs):
                 if at and long != short:
                     shape[at] = axis.name if (long, short) == (longest[index], shorter) else None
@@ -48,18 +52,49 @@ def with_outputs(model: Any, forward: Forward, signature: Signature) -> Signatur
         TensorSpec(name, tensor.dtype.name, tuple(shapes[name]), role=_role(tensor, recording))
         for name, tensor in recording.outputs.items()
     )
-    inputs = (_with_limit(spec, recording) for spec in signature.inputs)
-    return replace(signature, inputs=tuple(inputs), outputs=tuple(outputs))
+    return replace(signature, outputs=tuple(outputs))
 
 
-def _require_repeatable(recording: Recording) -> None:
-    """Running such a model would change the user's object, and a file would freeze one random draw."""
-    culprits = recording.layers_using(_UNREPEATABLE)
-    if culprits:
+def record_repeatable(model: Any, forward: Forward, signature: Signature) -> Recording:
+    """Running any other model would change the user's object, and a file would freeze one random draw."""
+    recording = record(model, forward, signature, signature.graphs[-1])
+    for path in recording.layers_using(_UNREPEATABLE)[:1]:
         raise AttnError(
-            f"layer {culprits[0]!r} draws random numbers or changes its own state even in `predict`, so no "
+            f"layer {path!r} draws random numbers or changes its own state even in `predict`, so no "
             "file can match it. Remove training=True or stateful=True, and pass `training` on in your `call`."
         )
+    return recording
+
+
+def _output_shapes(
+    recording: Recording, forward: Forward, signature: Signature, lengths: Lengths
+) -> dict[str, list[int]]:
+    """Where the trace cannot tell a shape, as after a loop, a few real runs do."""
+    shapes = {name: tensor.shape for name, tensor in recording.outputs.items()}
+    for name in [name for name, shape in shapes.items() if not shape.is_fully_defined()]:
+        random, found = np.random.default_rng(0), []
+        for level in (1.0, -1.0, 1e-3, 1e2):
+            given = {spec: signature.shape(spec, signature.batch, lengths) for spec in signature.inputs}
+            feed = {spec.name: tf.constant(made_up(spec, one, level, random)) for spec, one in given.items()}
+            found.append(forward(feed)[name].shape)
+        selections = [
+            recording.owners[operation]
+            for operation in _of_unknown_shape(recording.outputs[name])
+            if operation.type in _SELECTING
+        ]
+        if selections or any(shape != found[0] for shape in found):
+            cause = f", since layer {selections[0]!r} selects by value" if selections else ""
+            raise AttnError(
+                f"the shape of output {name!r} depends on the input's values{cause}, and files have fixed "
+                "shapes. Return the whole tensor with a mask or a count, and select outside the model."
+            )
+        shapes[name] = found[0]
+    return {name: shape.as_list() for name, shape in shapes.items()}
+
+
+def _of_unknown_shape(tensor: Tensor) -> list[Any]:
+    """The operations through which a tensor came by its unknown shape."""
+    return ancestors([tensor], lambda one: not one.shape.is_fully_defined())
 
 
 def _role(tensor: Tensor, recording: Recording) -> Role:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_export.model.original import keras_message
+from attn_export.model.shadowing import float32_by_default
 from attn_export.options import CustomObjects
 from attn_runtime.errors import AttnError
 
@@ -21,7 +22,8 @@ def _running(file: Path) -> Iterator[dict[str, Any]]:
     folder = str(file.resolve().parent)
     sys.path.insert(0, folder)  # as `python file.py` would, for the file's own imports
     try:
-        yield runpy.run_path(str(file))
+        with float32_by_default():  # a training script may well set a global policy
+            yield runpy.run_path(str(file))
     except AttnError:
         raise
     except (Exception, SystemExit) as error:  # users' code may raise anything

@@ -40,12 +40,16 @@ def _read_keras(kernel: str, bias: str, file: TensorFile, prefix: str) -> Read:
 
 
 _STOCK = ("query_dense", "key_dense", "value_dense", "output_dense")
+_AS_IN_KERAS_2 = rf"(?<![^/])_(?=(?:{'|'.join(_STOCK)})/vars/)"  # it put an underscore before these names
 
 
 def _read_stock(file: TensorFile, prefix: str) -> Read:
     features, heads, depth = file.get(f"{prefix}query_dense/vars/0", None, None, None).shape
     value_depth = file.get(f"{prefix}value_dense/vars/0", features, heads, None).shape[2]
-    shapes = [(features, heads, depth)] * 2 + [(features, heads, value_depth), (heads, value_depth, None)]
+    outputs = file.get(f"{prefix}output_dense/vars/0").shape[2:] or (
+        None,
+    )  # `output_shape` may have many axes
+    shapes = [(features, heads, depth)] * 2 + [(features, heads, value_depth), (heads, value_depth, *outputs)]
     linears = []
     for name, shape in zip(_STOCK, shapes, strict=True):
         axes, bias = 2 if name == "output_dense" else 1, f"{prefix}{name}/vars/1"
@@ -126,6 +130,7 @@ def _candidates(file: TensorFile) -> dict[str, tuple[str, Layout]]:
 def read_attention(path: Path, options: Options) -> tuple[Attention, tuple[str, ...]]:
     """The weights, and a note that says how they were read."""
     with open_tensors(path) as file:
+        file = file.renamed(partial(re.sub, _AS_IN_KERAS_2, ""))
         candidates = _candidates(file)
         if not candidates:
             raise AttnError(

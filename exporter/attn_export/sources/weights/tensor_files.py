@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import h5py
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks for by name)
+import ml_dtypes  # also teaches NumPy bfloat16, which safetensors asks for by name
 import numpy as np
 import safetensors
 
@@ -34,7 +34,7 @@ class TensorFile:
                 f"{self.label} has no tensor {name!r}. It has {_some(self.names)}. Save that one too."
             )
         with _explained(self.label):
-            stored = np.asarray(self._readers[name]())
+            stored = _with_bfloat16(np.asarray(self._readers[name]()))
         if "float" not in stored.dtype.name or stored.dtype.itemsize == 1:
             raise AttnError(
                 f"{name} in {self.label} has type {stored.dtype}; expected float16, bfloat16 or wider."
@@ -60,6 +60,15 @@ class TensorFile:
 
     def renamed(self, rename: Callable[[str], str]) -> TensorFile:
         return TensorFile(self.label, {rename(name): reader for name, reader in self._readers.items()})
+
+
+def _with_bfloat16(stored: Array) -> Array:
+    """Neither .npz nor HDF5 knows that type, so they keep it as two opaque bytes."""
+    return stored.view(ml_dtypes.bfloat16) if stored.dtype == np.dtype("V2") else stored
+
+
+def read_dataset(dataset: Any) -> Array:
+    return _with_bfloat16(np.asarray(dataset))
 
 
 def _some(names: Sequence[str]) -> str:
