@@ -38,6 +38,8 @@ class _Onnx:
         options = module.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
+        # With it, releases 1.16 and 1.17 get some graphs wrong from the second call on.
+        options.enable_mem_pattern = tuple(map(int, module.__version__.split(".")[:2])) >= (1, 19)
         self._session = module.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         self._session._model_bytes = None  # kept only for changing providers, and as large as the model
         self._names = [output.name for output in self._session.get_outputs()]
