@@ -149,6 +149,30 @@ def test_which_free_axes_go_together():
         shapes(translator(), seq_len=[1, 2, 3, 4, 5])
 
 
+@pytest.mark.parametrize("takes_a_pair", [True, False])
+def test_a_subclassed_model_gets_its_inputs_as_it_took_them(takes_a_pair):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.attention = layers.MultiHeadAttention(2, 8)
+
+        def call(self, inputs):
+            x, memory = inputs if takes_a_pair else [inputs["x"]] * 2
+            return self.attention(x, memory)
+
+    model, named = Model(), {"x": X, "memory": normal(3, 4, 16)} if takes_a_pair else {"x": X}
+    expected = model(tuple(named.values()) if takes_a_pair else named)
+    assert snr(expected, only(open_source(model, Options(), open_data(named)).expected(named))) > 100
+
+
+@pytest.mark.zoo
+def test_other_types_of_input(deploy, format):
+    given = {name: keras.Input((6, 16), dtype=name, name=name) for name in ("float64", "int16", "int8")}
+    model = keras.Model(given, attend(layers.Add()([layers.Rescaling(0.02)(one) for one in given.values()])))
+    feed = {name: (30 * X).astype(name) for name in given}
+    assert snr(model(feed), only(deploy(model, format=format).run(feed))) > 95
+
+
 class Greedy(layers.Layer):
     """Decodes a fixed number of tokens in a loop."""
 

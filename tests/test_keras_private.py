@@ -56,6 +56,8 @@ def test_built_shapes():
     assert private.built_shapes(outer) == []
     outer(X)
     assert private.built_shapes(outer) == [(2, 3, 4)]
+    (add := layers.Add())([X, X])
+    assert private.built_shapes(add) == [[(2, 3, 4)] * 2]
 
 
 def test_computes_as_sees_each_step_of_attention():

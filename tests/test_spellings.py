@@ -11,6 +11,7 @@ from attn_export.sites.spellings.spelling import SPELLINGS, spelled
 from tests.reference import normal, snr
 
 IMAGES, VOLUMES = normal(2, 7, 9, 3), normal(2, 5, 4, 6, 4)
+MANY = normal(2, 3, 2, 4, 3, 2, 2)
 WIDE = np.float32([sign * 10.0**power for sign in (-1, 1) for power in np.arange(-7, 1.9, 0.05)])
 NUMBERS = np.int64([[-4, 0, 1, 7, 7, 8, 2**40], [3, 3, 12, 13, -5, 0, 2]])
 
@@ -53,6 +54,8 @@ CASES = [
     ("Cumprod", lambda x: tf.math.cumprod(x, 1), IMAGES),
     ("Cumprod", lambda x: tf.math.cumprod(x, -2, exclusive=True, reverse=True), IMAGES),
     ("BiasAdd", lambda x: ops.add(x, x * x), normal(1, 7, 1)),
+    ("StridedSlice", lambda x: x[1, ::-2, None, ..., 1:, :, 0], MANY),
+    ("Slice", lambda x: tf.slice(x, [0, 1, 0, 1, 0, 0, 1], [-1, 2, 1, 2, -1, 2, 1]), MANY),
     ("BitwiseAnd", lambda x: ops.argmax(x, 1) + 9 * ops.argmin(x, 1), IMAGES),
     *(("RFFT", lambda x, n=n: as_pair(tf.signal.rfft(x, [n])), normal(2, 300)) for n in (7, 263, 400, 2048)),
     ("RFFT", lambda x: tf.abs(tf.signal.stft(x, 255, 128)), normal(2, 900)),
@@ -86,6 +89,21 @@ def test_a_function_keeps_its_precision_from_tiny_to_large(name):
     is_defined = np.isfinite(theirs)
     np.testing.assert_allclose(ours[is_defined], theirs[is_defined], rtol=2e-5)
     assert name in SPELLINGS and name not in kinds
+
+
+def test_padding_and_transposing_many_axes():
+    def function(x):
+        x = tf.pad(x, [(0, 1), (0, 0), (2, 1), *[(0, 0)] * 3, (1, 0)], constant_values=3)
+        return tf.transpose(x, [3, 0, 6, 1, 5, 4, 2])
+
+    @tf.function(autograph=False)
+    def traced(x):
+        with spelled(layers.Identity(), ()):
+            return function(x)
+
+    np.testing.assert_array_equal(traced(MANY), function(MANY))
+    needed = ancestors(traced.get_concrete_function(MANY).outputs)
+    assert {one.outputs[0].shape.rank for one in needed if one.type in ("PadV2", "Transpose")} == {3, 4}
 
 
 def test_a_format_keeps_an_operator_that_it_has():

@@ -1,9 +1,12 @@
 """Varied whole models through both formats, against `predict` on data that the export never saw."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
 
+from attn_export import ParityError
 from attn_export.boards.guest import check_emulated
 from tests import zoo
 from tests.test_pi import RUNTIMES, assert_passes
@@ -47,7 +50,16 @@ def test_random_layers_around_attention(matches, seed):
         before.insert(0, random.choice(list(JUMPING)))
     entry = around_attention(before, after, use_causal_mask=seed % 3 == 0)
     entry.options["batch"] = int(random.choice([1, 1, 3]))
-    matches(entry, "float32")
+    (answers,) = entry.predict(entry.samples(8, seed=0))
+    is_dead = (answers == answers[0]).all()
+    with pytest.raises(ParityError, match="one result for every sample") if is_dead else nullcontext():
+        matches(entry, "float32")
+
+
+def test_many_axes_beside_a_loop_and_nan_beside_a_choice(matches):
+    matches(
+        side_by_side(["five_axes", "six_axes", "eight_axes", "simple_rnn", "guarded_logarithm"]), "float32"
+    )
 
 
 def test_the_habits_that_tutorials_teach(matches):
@@ -55,8 +67,11 @@ def test_the_habits_that_tutorials_teach(matches):
     matches(side_by_side([*names, "one_channel"]), "float32")
 
 
+MORE_SPELLED = ["erf", "trigonometry", "hyperbolic", "fft2", "long_spectrum", "six_axes", "resize_bicubic"]
 ON_ARM = {
-    "spellings": lambda: side_by_side([*JUMPING, *GROUPS[-2], "grouped_convolution", "overlapping_patches"]),
+    "spellings": lambda: side_by_side(
+        [*JUMPING, *MORE_SPELLED, "grouped_convolution", "overlapping_patches", "lstm"]
+    ),
     **{
         name: lambda name=name: zoo.build(name)
         for name in (

@@ -46,6 +46,16 @@ def _patches(size, stride, rate, padding):
     return _image(lambda: _own(lambda x: tf.image.extract_patches(x, *arguments)))
 
 
+def _alternating(x):
+    x = tf.reshape(x, [-1, 2, 3, 2, 4, 4])
+    return tf.reshape(x[:, :, :, :1, :, :1] - x[:, :, :1, :, :1], [-1, LENGTH, WIDTH])
+
+
+def _tubelets(x):
+    x = tf.pad(tf.reshape(x, [-1, 2, 1, 3, 2, 2, 2, 4]), [(0, 0)] * 2 + [(1, 0)] + [(0, 0)] * 5)
+    return tf.reshape(tf.transpose(x, [0, 1, 3, 5, 2, 4, 7, 6]), [-1, LENGTH, 2 * WIDTH])
+
+
 def _ids(x):
     """Whole numbers from 0 to 15."""
     return ops.argmax(x, -1)
@@ -142,6 +152,10 @@ SMOOTH = {
     "hyperbolic": lambda x: ops.sinh(ops.sin(x)) + ops.cosh(ops.cos(x)) + ops.arcsinh(x),
     "safe_division": lambda x: ops.divide_no_nan(x, 1 + x * x) + ops.reciprocal(2 + ops.cos(x)),
     "clean": lambda x: ops.clip(ops.nan_to_num(x), -1, 2),
+    "guarded_logarithm": lambda x: ops.where(x > 0, x * ops.log(x), 0),
+    "five_axes": _volume(lambda: lambda x: ops.maximum(x, x[:, :1]) * x[:, :, :1, :1] - 1),
+    "eight_axes": _own(_tubelets),
+    "six_axes": _own(_alternating),
     "three_way_einsum": lambda x: ops.einsum("bik,bjk,bjl->bil", x, x, x) / 20,
     "fft": lambda x: ops.concatenate(ops.fft((x, ops.flip(x, 1))), -1),
     "fft2": lambda x: ops.fft2((x, ops.zeros_like(x)))[0],

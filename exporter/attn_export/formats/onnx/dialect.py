@@ -22,6 +22,7 @@ MAX_FUSED_MASKED_ROWS = 4  # each masked row is a call of its own
 
 class OnnxDialect(StandInDialect):
     native = frozenset(("Acos", "Asin", "Atan", "AvgPool3D", "Erf", "MaxPool3D", "Softplus", "Tan"))
+    native |= {"Pad", "PadV2", "Slice", "StridedSlice", "Transpose"}
 
     def multiply(self, x: Tensor, projection: Projection) -> Tensor:
         weights = projection.weights

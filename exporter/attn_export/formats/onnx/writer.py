@@ -13,6 +13,7 @@ import tf2onnx
 from attn_export.formats.onnx.dialect import OnnxDialect
 from attn_export.formats.onnx.freezing import frozen
 from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, serialize, tidied
+from attn_export.formats.onnx.selecting import handlers
 from attn_export.formats.stand_ins import STAND_IN, Spelling, unconvertible
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
@@ -46,7 +47,10 @@ def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
 def _run_converter(function: Any) -> ir.Graph:
     try:
         model, _ = tf2onnx.convert.from_graph_def(
-            **frozen(function), opset=OPSET, custom_ops={STAND_IN: "attn_export"}
+            **frozen(function),
+            opset=OPSET,
+            custom_op_handlers=handlers(),
+            custom_ops={STAND_IN: "attn_export"},
         )
     except Exception as error:  # tf2onnx has no error type of its own
         raise AttnError(f"tf2onnx refused the model: {first_line(error)}.") from error

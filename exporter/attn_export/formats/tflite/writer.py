@@ -12,6 +12,7 @@ from flatbuffers import flexbuffers
 
 from attn_export.formats.ordering import depth_first
 from attn_export.formats.stand_ins import STAND_IN, Spelling, unconvertible
+from attn_export.formats.tflite.broadcasts import narrow_broadcasts
 from attn_export.formats.tflite.dialect import HalfDialect, TFLiteDialect
 from attn_export.formats.tflite.graph import Graph, serialize
 from attn_export.model.tracing import input_key, output_key, trace
@@ -34,6 +35,7 @@ def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
         raise unconvertible(survey.original, foreign, "needs a Flex operator that a Pi's runtimes lack")
     for subgraph in model.subgraphs:
         _fill_stand_ins(Graph(model, subgraph), dialect.spellings)
+        narrow_broadcasts(Graph(model, subgraph))
         _reorder(subgraph)
     for definition, lengths in zip(model.signatureDefs, graphs, strict=True):
         _restore_names(definition, model.subgraphs[definition.subgraphIndex], signature, lengths)

@@ -15,12 +15,13 @@ from tensorflow.python.framework import op_callbacks
 
 from attn_export.model.original import Tensor
 from attn_export.model.shadowing import replaced
-from attn_export.sites.spellings import categories, elementwise, resizing, spectra, windows
+from attn_export.sites.spellings import categories, elementwise, many_axes, resizing, spectra, windows
 
 # An operation -> its only output, spelled; or None to leave this one as it is.
 SPELLINGS: dict[str, Callable[[Any], Tensor | None]] = {
     **categories.SPELLINGS,
     **elementwise.SPELLINGS,
+    **many_axes.SPELLINGS,
     **resizing.SPELLINGS,
     **spectra.SPELLINGS,
     **windows.SPELLINGS,

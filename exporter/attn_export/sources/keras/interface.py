@@ -16,7 +16,7 @@ from attn_export.sources.keras.text.entrance import Entrance, entrance_of, vecto
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
-_INPUT_TYPES = ("float32", "int32", "int64", "uint8", "bool")
+_INPUT_TYPES = ("float32", "int8", "int16", "int32", "int64", "uint8", "bool")
 _IDS = "token_ids"  # stands for a model's only input, if that is text
 
 
@@ -106,26 +106,33 @@ def _described_by_use(model: Any, data: Data | None) -> tuple[Any, list[tuple[st
     """A subclassed model declares no inputs, so the data, or else its first call, shows them."""
     if vectorizers(model):
         return 0, [(_IDS, "string", (None,))]
+    built, *others = keras_private.built_shapes(model) or [None]
+    is_list = isinstance(built, list | tuple) and not _is_shape(built)
     if data and not data.is_text:
-        arrays = dict(sorted(data.first.items())) if isinstance(data.first, dict) else {"x": data.first}
+        arrays = data.first if isinstance(data.first, dict) else {"x": data.first}
+        names = list(arrays) if is_list else sorted(arrays)  # Keras flattens a dict in order of keys
+        kinds = {"f": "float32", "b": "bool"}
         described = [
-            (name, {"f": "float32", "b": "bool"}.get(array.dtype.kind, "int32"), array.shape)
-            for name, array in arrays.items()
+            (name, kinds.get(arrays[name].dtype.kind, "int32"), arrays[name].shape) for name in names
         ]
-        return dict.fromkeys(arrays, 0) if len(arrays) > 1 else 0, described
-    shapes = keras_private.built_shapes(model)
-    if len(shapes) != 1 or not all(size is None or isinstance(size, int) for size in shapes[0]):
+        is_keyed = isinstance(built, dict) or names[1:]
+        return [0] * len(names) if is_list else dict.fromkeys(names, 0) if is_keyed else 0, described
+    if others or not _is_shape(built):
         raise AttnError(
             f"{model.name!r} does not declare its inputs. Give --calibration data with a batch axis, "
             "or wrap it: keras.Model(inputs, model(inputs))."
         )
-    return 0, [("x", "float32", tuple(shapes[0]))]
+    return 0, [("x", "float32", tuple(built))]
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(size is None or isinstance(size, int) for size in value)
 
 
 def _input_spec(name: str, dtype: str, shape: tuple[Any, ...]) -> TensorSpec:
     if dtype == "string":
         return TensorSpec(name, "int32", (BATCH, SEQ), role=Role.TOKENS)
-    dtype = "float32" if dtype in HALVES else dtype
+    dtype = "float32" if dtype in (*HALVES, "float64") else dtype
     if dtype not in _INPUT_TYPES:
         raise AttnError(
             f"input {name!r} has type {dtype}; expected one of {', '.join(_INPUT_TYPES)}. "
