@@ -90,6 +90,9 @@ REAL = {
     "dslim/bert-base-NER": hf.AutoModelForTokenClassification,
     "google-bert/bert-base-uncased": hf.AutoModel,
     "FacebookAI/roberta-base": hf.AutoModel,
+    "FacebookAI/xlm-roberta-base": hf.AutoModel,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": hf.AutoModelForSequenceClassification,
+    "distilbert/distilbert-base-cased-distilled-squad": hf.AutoModelForQuestionAnswering,
     "google/vit-base-patch16-224": hf.AutoModelForImageClassification,
     "facebook/dinov2-small": hf.AutoModel,
     "openai/whisper-tiny": hf.AutoModel,
@@ -149,13 +152,20 @@ def record_tiny(scratch):
 
 def record_real():
     arrays = {}
-    for name in ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"):
+    for name in (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "intfloat/e5-small-v2",
+    ):
         arrays[f"{name}/embedding"] = SentenceTransformer(name).encode(SENTENCES[1:])[:, :32]
     for name, kind in REAL.items():
         model = kind.from_pretrained(name)
         inputs = {key: array[:1] for key, array in inputs_for(model.config, (224, 224)).items()}
         if "input_ids" in inputs:
-            inputs = {"input_ids": np.array(hf.AutoTokenizer.from_pretrained(name)(SENTENCES[1:]).input_ids)}
+            texts = SENTENCES if "marco" in name or "squad" in name else SENTENCES[1:]
+            inputs = dict(hf.AutoTokenizer.from_pretrained(name)(*texts, return_tensors="np"))
+            if model.config.model_type == "distilbert":
+                inputs.pop("token_type_ids", None)
         arrays |= {
             f"{name}/{key}": array[..., :32][:, :32] for key, array in outputs_of(model, inputs).items()
         }
