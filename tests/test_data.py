@@ -150,6 +150,7 @@ TEXT_FILES = {
     "excel.CSV": '\ufeffMy reviews\r\nReview;stars\r\n"a ""good"" film, really";5\r\n'
     '"the café; closed";1\r\n;\r\n',
     "a.tsv": 'sentence\tlabel\na "good" film, really\t1\nthe café; closed\t0',
+    "quoted.tsv": 'text\tlabel\n"a ""good"" film, really"\t1\nthe café; closed\t0',
     "a.jsonl": "".join(json.dumps({"id": "x", "text": text}) + "\n" for text in [*TEXTS, None]),
     "lines.txt": "\n".join(json.dumps({"tweet": text}) for text in TEXTS),
 }
@@ -164,6 +165,11 @@ def test_every_form_of_text_gives_the_same_texts(form):
 def test_tables_and_records_give_their_text_column(name, tmp_path):
     (tmp_path / name).write_bytes(TEXT_FILES[name].encode())
     assert list(open_data(tmp_path / name).pieces) == TEXTS
+
+
+def test_a_quotation_mark_that_opens_a_text_in_plain_tsv(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\n"Well" is a word\n"and so on\n')
+    assert list(open_data(tmp_path / "a.tsv").pieces) == ['"Well" is a word', '"and so on']
 
 
 def test_two_columns_are_a_pair_and_a_label_is_not(tmp_path):

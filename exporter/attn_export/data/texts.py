@@ -27,7 +27,7 @@ _SECONDS = (
     "text_pair",
     "text",
 )
-_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
+_DELIMITERS = "\t,;"
 _TITLE_ROWS = 10  # how far down a table's header may be
 _NAME_IT = "Name the one with the text `text`, or those of a pair `query` and `passage`."
 
@@ -72,8 +72,8 @@ def of_record(record: Mapping[Any, Any], where: str) -> list[Any] | None:
 
 def of_file(path: Path) -> Iterator[Any]:
     lines = read_lines(path)
-    if delimiters := _DELIMITERS.get(path.suffix.lower()):
-        items = _of_table(path, delimiters)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        items = _of_table(path)
     else:
         start = list(islice(lines, _TITLE_ROWS))
         is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or "".join(start).startswith('{"')
@@ -99,15 +99,11 @@ def _of_json(path: Path, lines: Iterator[str]) -> Iterator[Any]:
             raise AttnError(f'{where} has no text. Expected JSON Lines, each like {{"text": "..."}}.')
 
 
-def _of_table(path: Path, delimiters: str) -> Iterator[Any]:
+def _of_table(path: Path) -> Iterator[Any]:
     for _ in read_lines(path):  # which explains a wrong encoding
         pass
-    try:
-        above, delimiter, header = _header(path, delimiters)
-        places = [header.index(name) for name in _columns(header)]
-        # Data sets in TSV do not quote, so a text that opens a quotation would swallow the lines after it.
-        is_plain = delimiter == "\t" and not next(islice(read_lines(path), above, None)).startswith('"')
-        quoting: Any = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+
+    def items(quoting: Any) -> Iterator[Any]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = islice(file, above + 1, None)
             rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
@@ -115,21 +111,33 @@ def _of_table(path: Path, delimiters: str) -> Iterator[Any]:
                 if any(row[len(header) :]):
                     raise csv.Error(f"line {above + 1 + rows.line_num} has more fields than the header")
                 cells = tuple("".join(row[at : at + 1]).strip() for at in places)
-                yield cells if cells[1:] else cells[0]
+                if all(cells):
+                    yield cells if cells[1:] else cells[0]
+
+    try:
+        above, delimiter, header = _header(path)
+        places, quoting = [header.index(name) for name in _columns(header)], int(csv.QUOTE_MINIMAL)
+        if delimiter == "\t":
+            try:
+                sum(1 for _ in items(quoting))
+            except csv.Error:  # many data sets in TSV do not quote, so their quotation marks are text
+                quoting = csv.QUOTE_NONE
+        yield from items(quoting)
     except csv.Error as error:
         raise AttnError(
             f"cannot read {path}: {error}. Put quotes around each text, or give one a line."
         ) from None
 
 
-def _header(path: Path, delimiters: str) -> tuple[int, str, list[str]]:
+def _header(path: Path) -> tuple[int, str, list[str]]:
     """How many lines are above the header, the delimiter, and the columns' names."""
     with path.open(encoding="utf-8-sig") as file:  # not stripped: the first name may be empty
         lines = [line.rstrip("\n") for line in islice(file, _TITLE_ROWS)]
-    for (above, line), delimiter in product(enumerate(lines), delimiters):
+    for (above, line), delimiter in product(enumerate(lines), _DELIMITERS):
         names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         if _columns(names):
-            return above, delimiter, names
+            # A header of one name shows no delimiter.
+            return above, delimiter if names[1:] or path.suffix.lower() == ".tsv" else ",", names
     raise AttnError(
         f"{path} starts with {''.join(lines[:1])[:80]!r}; expected a header that names the columns. "
         f"{_NAME_IT} Or give a .txt file with one text a line."
