@@ -53,10 +53,14 @@ class ParityError(AttnError):
 
     def __init__(self, result: ExportResult) -> None:
         failures = "; ".join(failure for model in result.models for failure in model.parity.failures)
-        advice = "" if result.samples_origin == "user" else "give typical inputs with --calibration, "
+        ways = ["give typical inputs with --calibration"] * (result.samples_origin != "user")
+        if "prove nothing" in failures:
+            ways.append("check that the model has its trained weights")
+        else:
+            ways += ["choose a wider precision"] * any(model.name != "float32" for model in result.models)
+            ways.append("lower --min-snr if you can accept this error")
         super().__init__(
-            f"parity failed, so nothing was written: {failures}. To go on, {advice}choose a wider "
-            "precision, or lower --min-snr if you can accept this error."
+            f"parity failed, so nothing was written: {failures}. To go on, {', or '.join(ways)}."
         )
         self.result = result
 
