@@ -1,7 +1,8 @@
 """How many of the test zoo's models get through, for us and for the stock converters.
 
 A model counts if its file uses builtin operators only, runs, and is within 25 dB of `predict` on each of 32
-fresh samples. Ours are int8. The stock tools get their easiest case: float32, static shapes, a batch of one.
+fresh samples. We ask for int8. The stock tools get their easiest case: float32 and static shapes.
+tf2onnx also gets a rule for exact GELU, which would otherwise stop most models for that one reason.
 """
 
 from __future__ import annotations
@@ -49,8 +50,18 @@ def _tflite(function: Any) -> Callable[..., Any]:
     return runner
 
 
+def _erfc_as_erf(graph: Any, node: Any, name: str, arguments: list[Any]) -> None:
+    one = graph.make_const(f"{name}/one", np.array(1, np.float32))
+    erf = graph.make_node("Erf", list(node.input))
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
 def _onnx(function: Any) -> Callable[..., Any]:
-    model, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=17)
+    handlers: dict[str, Any] = {"Erfc": (_erfc_as_erf, [])}
+    model, _ = tf2onnx.convert.from_function(
+        function, function.input_signature, opset=17, custom_op_handlers=handlers
+    )
     session = onnxruntime.InferenceSession(model.SerializeToString())
     names = [output.name for output in session.get_outputs()]
     return lambda **feed: dict(zip(names, session.run(names, feed), strict=True))

@@ -248,6 +248,31 @@ def test_a_file_that_does_not_load_is_traced_to_its_layer(export, format, functi
     assert_real_cause(error, f"layer 'mine' cannot be exported as {format}: .*{message}")
 
 
+def test_a_float32_file_that_misses_is_not_sent_to_a_wider_precision(export):
+    with pytest.raises(attn_export.ParityError) as error:
+        export(model_of(attend), min_snr=250)
+    assert_real_cause(error, "lower --min-snr")
+
+
+@pytest.mark.zoo
+def test_indices_are_judged_by_agreement(export, format):
+    keras.utils.set_random_seed(0)
+    model = model_of(lambda x: ops.top_k(layers.Dense(200)(x + attend(x)), 5)[1], (12, 64))
+    result, x = (
+        export(model, format=format, precision="int8", calibration=normal(60, 12, 64, seed=5)),
+        normal(16, 12, 64),
+    )
+    ours, theirs = only(attn_runtime.load(result.bundle).run(x)), model.predict(x, verbose=0)
+    assert result.models[0].sites and set(result.models[0].sites.values()) == {"int8"}
+    # Near ties swap places, which is far from any threshold in decibels.
+    assert np.mean(ours[..., 0] == theirs[..., 0]) > 0.9 and snr(theirs, ours) < 25
+
+
+def test_more_samples_are_not_asked_for_where_nothing_would_use_them(export):
+    result = export(model_of(layers.Dense(4)), precision="int8", calibration=normal(40, 6, 16))
+    assert not any("more samples" in note for note in result.notes)
+
+
 def test_outputs_that_are_no_plain_numbers(export):
     with pytest.raises(AttnError, match="has type string; expected an array of real numbers"):
         export(model_of(lambda x: layers.Lambda(tf.strings.as_string)(attend(x))))

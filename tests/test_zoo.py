@@ -6,9 +6,11 @@ import keras
 import numpy as np
 import pytest
 
+import attn_runtime
 from attn_export import ParityError
 from attn_export.boards.guest import check_emulated
 from tests import zoo
+from tests.conftest import cli
 from tests.test_pi import RUNTIMES, assert_passes
 from tests.zoo.parts import outputs_of, worst_sample
 from tests.zoo.steps import JUMPING, SMOOTH, STEPS, around_attention, side_by_side
@@ -62,9 +64,19 @@ def test_many_axes_beside_a_loop_and_nan_beside_a_choice(matches):
     )
 
 
+@pytest.mark.zoo
+def test_a_keras_hub_file_in_a_new_process(tmp_path):
+    entry = zoo.build("hub_bert_classifier")
+    entry.model.save(tmp_path / "m.keras")
+    process = cli("tflite", tmp_path / "m.keras", "--seq-len", 12, "--out", tmp_path / "bundle")
+    assert process.returncode == 0, process.stderr
+    x = entry.samples(4, seed=1)
+    assert worst_sample(entry.predict(x), outputs_of(attn_runtime.load(tmp_path / "bundle"), x)) > 80
+
+
 def test_the_habits_that_tutorials_teach(matches):
     names = ["augmentation", "normalization", "positions", "grouped_convolution", "patches", "argmax", "stft"]
-    matches(side_by_side([*names, "one_channel"]), "float32")
+    matches(side_by_side([*names, "one_channel", "captured_table"]), "float32")
 
 
 MORE_SPELLED = ["erf", "trigonometry", "hyperbolic", "fft2", "long_spectrum", "six_axes", "resize_bicubic"]

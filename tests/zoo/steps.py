@@ -56,6 +56,14 @@ def _tubelets(x):
     return tf.reshape(tf.transpose(x, [0, 1, 3, 5, 2, 4, 7, 6]), [-1, LENGTH, 2 * WIDTH])
 
 
+class Table(layers.Layer):
+    def build(self, shape):
+        self.table = ops.sin(ops.reshape(ops.arange(LENGTH * WIDTH, dtype="float32"), shape[1:]))
+
+    def call(self, x):
+        return x + self.table
+
+
 def _ids(x):
     """Whole numbers from 0 to 15."""
     return ops.argmax(x, -1)
@@ -136,6 +144,7 @@ SMOOTH = {
     "class_token": _own(lambda x: tf.concat([tf.broadcast_to(x[:, :1], [tf.shape(x)[0], 2, WIDTH]), x], 1)),
     "positions": lambda x: x + layers.Embedding(LENGTH, WIDTH)(ops.arange(LENGTH)),
     "constant_table": lambda x: x + np.linspace(0, 1, LENGTH * WIDTH, dtype="float32").reshape(LENGTH, -1),
+    "captured_table": lambda x: Table()(x),
     "roll_and_flip": lambda x: ops.flip(ops.roll(x, 5, 1), 2),
     "reflect": lambda x: ops.pad(x, [(0, 0), (2, 1), (0, 0)], "reflect"),
     "repeat": lambda x: ops.repeat(x, 2, 1),
