@@ -181,6 +181,7 @@ def test_a_users_class_needs_its_code(tmp_path, file):
     assert assert_same(model, path, X, standard_attention=True).is_one_layer
 
 
+@pytest.mark.zoo
 def test_every_stock_layer_is_known_by_its_settings():
     refused = set()
     for name, kind in inspect.getmembers(layers, inspect.isclass):

@@ -120,6 +120,7 @@ def test_an_h5_file_cannot_show_a_subclass_under_its_parents_name_and_says_so(ow
     assert snr(model(X), answer(tmp_path / "m.h5", custom_objects=tmp_path / "mine.py")) > 100
 
 
+@pytest.mark.zoo
 def test_stock_layers_resemble_themselves():
     checked = 0
     for kind in filter(lambda one: isinstance(one, type), vars(layers).values()):

@@ -92,6 +92,7 @@ def test_another_thread_keeps_its_precision_meanwhile():
     assert seen[-1] == ("float32", "float16")
 
 
+@pytest.mark.zoo
 def test_a_global_policy_does_not_reach_the_layers_that_we_build(export, tmp_path):
     source = checkpoint(tmp_path, "bert-mean")
     plain = export(source, seq_len=8).bundle
@@ -117,6 +118,7 @@ def pairs(rows, source, target):
     return given | {f"{name}_mask": np.ones_like(ids) for name, ids in given.items()}
 
 
+@pytest.mark.zoo
 def test_two_free_lengths(export, format):
     model = translator()
     bundle = export(model, format=format, calibration=pairs(12, 40, 9)).bundle
@@ -200,7 +202,8 @@ class Greedy(layers.Layer):
         return tf.while_loop(lambda index, ids: index < 4, step, (0, ids), shapes)[1]
 
 
-@pytest.mark.parametrize("grows", [False, pytest.param(True, marks=pytest.mark.zoo)])
+@pytest.mark.zoo
+@pytest.mark.parametrize("grows", [False, True])
 def test_a_decoding_loop(deploy, format, grows):
     keras.utils.set_random_seed(0)
     model = model_of(Greedy(grows))

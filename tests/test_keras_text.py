@@ -94,6 +94,7 @@ def test_the_ids_are_kerass(config):
     check()
 
 
+@pytest.mark.parametrize("format", ["tflite", pytest.param("onnx", marks=pytest.mark.zoo)])
 def test_text_in_and_label_out(export, tmp_path, format):
     model = classifier(output_sequence_length=18, standardize=reviews)
     model.save(tmp_path / "m.keras")

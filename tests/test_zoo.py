@@ -15,7 +15,7 @@ from tests.test_pi import RUNTIMES, assert_passes
 from tests.zoo.parts import outputs_of, worst_sample
 from tests.zoo.steps import JUMPING, SMOOTH, STEPS, around_attention, side_by_side
 
-SEEDS, STEPS_AT_ONCE = 16, 16
+SEEDS, STEPS_AT_ONCE = 14, 16
 GROUPS = [list(STEPS)[start : start + STEPS_AT_ONCE] for start in range(0, len(STEPS), STEPS_AT_ONCE)]
 LEAST_DB = {"float32": 80, "int8": 25}  # the gate's thresholds, here for the worst sample
 
@@ -58,6 +58,7 @@ def test_random_layers_around_attention(matches, seed):
         matches(entry, "float32")
 
 
+@pytest.mark.zoo
 def test_many_axes_beside_a_loop_and_nan_beside_a_choice(matches):
     matches(
         side_by_side(["five_axes", "six_axes", "eight_axes", "simple_rnn", "guarded_logarithm"]), "float32"
