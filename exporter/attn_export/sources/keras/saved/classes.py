@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from typing import Any
 
@@ -27,8 +27,15 @@ def operation_of(entry: Entry) -> type | None:
     nodes = entry.get("inbound_nodes")
     if "module" in entry or "trainable" in entry["config"] or not (nodes and isinstance(nodes[0], dict)):
         return None
-    kinds = (kind for kind in keras.Operation.__subclasses__() if kind.__module__.startswith("keras."))
-    return next((kind for kind in kinds if kind.__name__ == entry["class_name"]), None)
+    return next((kind for kind in _operations(keras.Operation) if kind.__name__ == entry["class_name"]), None)
+
+
+def _operations(base: type) -> Iterator[type]:
+    kind: type
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith("keras.") and kind is not keras.layers.Layer:
+            yield kind
+            yield from _operations(kind)
 
 
 def _package(entry: Entry) -> str:
