@@ -57,7 +57,7 @@ def ours(
     for entry in entries:
         if not entry.path.exists():
             with captured(1, 2):
-                attn_export.export(workload.source, format=entry.format, out=entry.path, **chosen)
+                attn_export.export(workload.exported, format=entry.format, out=entry.path, **chosen)
     return entries
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 
 import keras
@@ -9,7 +10,7 @@ import keras
 from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME
 from benchmarks import arm, peers
 from benchmarks.contest import Row, contest, ours, stock
-from benchmarks.workloads import DEFAULT, ENCODER, LENGTHS, OTHERS, SIX, Workload
+from benchmarks.workloads import DEFAULT, ENCODER, KERAS, LENGTHS, OTHERS, SIX, Workload
 
 _CURRENT = (LITERT, ONNXRUNTIME)
 _PEERS = [*peers.TFLITE, *peers.ONNX]
@@ -85,3 +86,12 @@ def peak() -> list[Row]:
         _CURRENT,
         threads=[1],
     )
+
+
+def keras_models() -> list[Row]:
+    rows = []
+    for one in KERAS:
+        shutil.rmtree(one.folder)  # training is not repeatable enough to mix one run's files with another's
+        entries = ours(one) + stock(one, ["TFLite dynamic", "ORT dynamic"])
+        rows += contest(one, entries, _CURRENT, threads=[1])
+    return rows

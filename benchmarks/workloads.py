@@ -22,6 +22,7 @@ from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle import vectors
 from benchmarks.corpus import sentences
+from benchmarks.keras_models import MODELS
 
 BUILD = Path("build/bench")
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
@@ -44,8 +45,12 @@ class Workload:
         return folder
 
     @cached_property
+    def exported(self) -> Any:
+        return self.source
+
+    @cached_property
     def original(self) -> Original:
-        return take_survey(open_source(self.source, Options(**self.options), None)).original
+        return take_survey(open_source(self.exported, Options(**self.options), None)).original
 
     @property
     def is_layer(self) -> bool:
@@ -104,3 +109,19 @@ OTHERS = [
 ]
 LENGTHS = [layer(f"MiniLM 3 at {length}", MINILM, 3, length) for length in (16, 64, 512, 1024, 2048)]
 ENCODER = Workload("all-MiniLM-L6-v2", MINILM, calibrate=256, judge=200)
+
+
+@dataclass(frozen=True)
+class Trained(Workload):
+    """One of `keras_models.MODELS`, trained when it is first needed."""
+
+    @cached_property
+    def exported(self) -> Any:
+        return MODELS[self.name].trained()
+
+    def _samples(self) -> Iterator[Arrays]:
+        task = MODELS[self.name].task
+        return ({"x": one[None]} for one in (*task(self.calibrate, 1)[0], *task(self.judge, 2)[0]))
+
+
+KERAS = [Trained(name, name, calibrate=64, judge=64) for name in MODELS]

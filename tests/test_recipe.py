@@ -14,13 +14,12 @@ from keras import layers
 from attn_export.formats.converting import convert
 from attn_export.options import Options
 from attn_export.planning.calibration import observe
+from attn_export.planning.passes import condition
 from attn_export.planning.passes.balance_heads import balance_heads
 from attn_export.planning.passes.centre import centre
 from attn_export.planning.passes.move_biases import move_biases
-from attn_export.planning.passes.rotate import rotate
-from attn_export.planning.passes.smooth import smooth
 from attn_export.planning.planner import EXACT_PASSES, PASSES, draft_plan, make_plan
-from attn_export.planning.recipe import Recipe
+from attn_export.planning.recipe import candidates_for
 from attn_export.quantize import rounding
 from attn_export.quantize.statistics import RunningMoments
 from attn_export.quantize.weights import Attention, Linear
@@ -32,7 +31,7 @@ from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.calling import open_interpreter
 from tests.reference import PARTS, normal, random_weights, snr, structured
 
-INT8 = Recipe("int8", "int8", 25)
+INT8 = candidates_for(Options(precision="int8"), is_one_layer=False)[0]  # the one that gives most for speed
 
 
 def layer_of(weights, heads=4, length=16):
@@ -61,6 +60,13 @@ def accuracy(survey, draft, x, without=None):
 def gain_of(step, survey, data):
     draft = drafted(survey, data[16:])
     return accuracy(survey, draft, data[:16]) - accuracy(survey, draft, data[:16], without=step)
+
+
+def gain_without(step, monkeypatch, survey, data):
+    draft = drafted(survey, data[16:])
+    whole = accuracy(survey, draft, data[:16])
+    monkeypatch.setattr(condition, step, lambda projection, setting: projection)
+    return whole - accuracy(survey, draft, data[:16])
 
 
 @settings(max_examples=12)
@@ -110,16 +116,21 @@ def test_balancing_pays_when_a_heads_channels_are_uneven():
     assert accuracy(survey, draft, data[:16]) > accuracy(survey, as_cheap, data[:16], balance_heads) + 6
 
 
-def test_smoothing_pays_when_some_channels_are_always_loud():
+def test_smoothing_pays_when_some_channels_are_always_loud(monkeypatch):
     weights, loud = random_weights(gain=1), np.where(np.arange(64) % 20, 1, 60).astype(np.float32)
     for part in PARTS[:3]:
         weights[f"{part}/kernel"] /= loud[:, None]
-    assert gain_of(smooth, layer_of(weights), normal(64, 16, 64) * loud) > 6
+    assert gain_without("smoothed", monkeypatch, layer_of(weights), normal(64, 16, 64) * loud) > 6
 
 
-def test_rotation_pays_when_each_token_has_its_own_loud_channel():
+def test_rotation_pays_when_each_token_has_its_own_loud_channel(monkeypatch):
     spikes = np.eye(256, dtype=np.float32)[np.random.default_rng(0).integers(256, size=(64, 16))]
-    assert gain_of(rotate, model_of(layers.Dense(64), width=256), normal(64, 16, 256) + 30 * spikes) > 3
+    assert (
+        gain_without(
+            "rotated", monkeypatch, model_of(layers.Dense(64), width=256), normal(64, 16, 256) + 30 * spikes
+        )
+        > 3
+    )
 
 
 def test_moving_the_biases_pays_when_vs_is_large():
@@ -161,7 +172,7 @@ def test_gradient_weighting_pays_when_one_token_draws_the_attention(monkeypatch)
 @pytest.fixture(scope="module")
 def planned(format):
     survey = layer_of(random_weights(gain=1))
-    plan = make_plan(drafted(survey, structured(32)), replace(INT8, limit_pairs=format == "onnx"))
+    plan = make_plan(drafted(survey, structured(32)), candidates_for(Options(format, "int8"), True)[0])
     return survey, plan, convert(format, survey, plan)
 
 

@@ -88,10 +88,10 @@ def _clean(spec: TensorSpec, value: Any) -> Array:
     return clean
 
 
-def pad(signature: Signature, inputs: Arrays, lengths: Lengths) -> Arrays:
-    """Append zeros along every length axis of the inputs that are given."""
+def pad(signature: Signature, inputs: Arrays, lengths: Lengths, specs: tuple[TensorSpec, ...] = ()) -> Arrays:
+    """Append zeros along every length axis of the inputs that are given, or of other `specs`."""
     sizes, padded = signature.sizes(lengths), {}
-    for spec in signature.inputs:
+    for spec in specs or signature.inputs:
         if spec.name in inputs:
             array = inputs[spec.name]
             shape = [sizes.get(name, size) for name, size in zip(spec.shape, array.shape)]

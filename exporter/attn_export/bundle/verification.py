@@ -25,6 +25,7 @@ from attn_runtime.bundle import vectors
 from attn_runtime.bundle.manifest import VECTORS_FILE, Variant
 from attn_runtime.device import child
 from attn_runtime.errors import AttnError
+from attn_runtime.interpreters.runtimes import ONNXRUNTIME
 from attn_runtime.verify.parity import Case, Parity
 
 
@@ -75,10 +76,12 @@ def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerLayer, content: byt
         file=file,
         runtimes=allowed,
         min_snr=recipe.min_snr,
-        memory_bytes=memory_bytes(model, draft.original.tokenizer),
+        memory_bytes=memory_bytes(model, draft.original.tokenizer, draft.original.signature.is_free),
         recipe=asdict(recipe),
         sites=model.site_types(),
         quantization=model.integer_interface(),
+        multiply_adds=sum(cost.multiply_adds for cost in draft.survey.costs),
+        oldest={ONNXRUNTIME: "1.17"} if "com.microsoft.MatMulNBits" in model.kinds() else {},
         coverage=asdict(coverage),
         levels=levels_of(draft) if recipe.half_arithmetic else {},
     )

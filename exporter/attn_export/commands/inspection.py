@@ -39,11 +39,11 @@ class Inspection:
 
 
 def inspect(path: str | os.PathLike[str], *, variant: str | None = None) -> Inspection:
-    file, preprocessing, with_tokenizer = Path(path), {}, 0
+    file, preprocessing, recorded_memory = Path(path), {}, 0
     if file.is_dir():
         bundle = Bundle.open(file)
         chosen = bundle.manifest.variant(variant)
-        name, with_tokenizer = chosen.file, chosen.memory_bytes
+        name, recorded_memory = chosen.file, chosen.memory_bytes
         content, file, preprocessing = bundle.read(name), file / name, bundle.manifest.task.preprocessing
     elif not file.is_file():
         raise AttnError(f"{file} does not exist. Expected a bundle folder, a .tflite file or a .onnx file.")
@@ -69,7 +69,7 @@ def inspect(path: str | os.PathLike[str], *, variant: str | None = None) -> Insp
         ],
         sites=model.site_types(),
         xnnpack=_delegation(file) if model.format == "tflite" else {},
-        memory_bytes=max(memory_bytes(model), with_tokenizer),
+        memory_bytes=recorded_memory or memory_bytes(model),
         traps=traps_in(model),
         systems={one.title: [name for name in usable if name in one.runtimes] for one in SYSTEMS.values()},
         preprocessing=preprocessing,

@@ -17,7 +17,7 @@ from attn_runtime.bundle.task import Images, Task, Text
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks import images, raw
 
-MAX_WAITING_BATCHES = 8
+MAX_WAITING_BATCHES, MAX_SHORT_ROWS = 8, 32
 
 
 def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arrays]:
@@ -82,7 +82,12 @@ def batches_of(samples: Iterable[Arrays], original: Original, padded: bool = Fal
         lengths = signature.graph_for(lengths) if padded else lengths
         waiting.setdefault(lengths, []).append(inputs.pad(signature, sample, lengths))
         fullest = max(waiting, key=lambda key: len(waiting[key]))
-        if len(waiting[fullest]) == rows or sum(map(len, waiting.values())) > MAX_WAITING_BATCHES * rows:
+        # `rows` is for the longest graph, and shorter samples need that much less memory.
+        shorter = math.prod(signature.graphs[-1]) // math.prod(fullest) if original.any_batch else 1
+        if (
+            len(waiting[fullest]) >= min(rows * shorter, max(rows, MAX_SHORT_ROWS))
+            or sum(map(len, waiting.values())) > MAX_WAITING_BATCHES * rows * shorter
+        ):
             yield inputs.concatenate(waiting.pop(fullest))
     yield from map(inputs.concatenate, waiting.values())
 

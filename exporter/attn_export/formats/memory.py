@@ -4,9 +4,35 @@ from __future__ import annotations
 
 from attn_export.formats.model_file import ModelFile, Operator, Value
 
+_LOOK_UPS = ("GATHER", "Gather", "EMBEDDING_LOOKUP")
+_EXPANDING = ("DEQUANTIZE", "Cast")
+_ONNX_COPIES = 3  # while it loads: the file, the parsed model and the session's tensors
+# Bytes in memory for each byte of tokenizer.json.
+_UNIGRAM, _OTHER_TOKENIZERS = 42, 28
 
-def memory_bytes(model: ModelFile, tokenizer: str | None = None) -> int:
-    return 2 * model.bytes + sum(map(_peak_live_bytes, model.graphs))
+
+def _weights(graph: tuple[Operator, ...]) -> tuple[int, int]:
+    """The bytes of weights that are packed as they are, and of floats first made of narrower ones."""
+    packed = expanded = 0
+    for operator in graph:
+        constants = [value for value in operator.inputs if value and value.is_constant]
+        if operator.kind in _EXPANDING:
+            expanded += sum(4 * value.count for value in constants)
+        elif operator.kind not in _LOOK_UPS:
+            packed += sum(value.bytes for value in constants)
+    return packed, expanded
+
+
+def memory_bytes(model: ModelFile, tokenizer: str | None = None, is_free: bool = False) -> int:
+    """For one call at the longest length."""
+    text = tokenizer or ""
+    reading = len(text.encode()) * (_UNIGRAM if '"Unigram"' in text else _OTHER_TOKENIZERS)
+    live, weights = max(map(_peak_live_bytes, model.graphs)), list(map(_weights, model.graphs))
+    if model.format == "tflite":  # a static file has its shortest graph loaded too
+        loaded = 2 if model.signatures[1:] and not is_free else 1
+        return model.bytes + loaded * max(map(sum, weights)) + live + reading
+    expanded = sum(size for _, size in weights)
+    return max(_ONNX_COPIES * model.bytes + expanded, model.bytes + expanded + live + reading)
 
 
 def _peak_live_bytes(graph: tuple[Operator, ...]) -> int:

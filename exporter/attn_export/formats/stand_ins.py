@@ -14,12 +14,16 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from attn_export.model.original import Original, Tensor
+from attn_export.model.scores import reshaped
 from attn_export.model.tracing import LayerError, record
 from attn_export.sites.dialect import Dialect
 from attn_runtime.arrays import Array
+from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 
-STAND_IN = "XlaCustomCall"  # has a name and a static shape, and neither converter interprets it
+# Operations that neither converter interprets, and the attribute of each that holds a name. The first has a
+# static shape; the second is for a free length.
+STAND_INS = {"XlaCustomCall": "target_name", "PyFuncStateless": "token"}
 
 Spelling = Callable[..., Any]  # (the format's graph builder, *inputs) -> output
 
@@ -27,13 +31,22 @@ Spelling = Callable[..., Any]  # (the format's graph builder, *inputs) -> output
 class StandInDialect(Dialect):
     def __init__(self) -> None:
         self.spellings: list[Spelling] = []
+        self.shapes: list[list[int | None]] = []
 
     def stand_in(
         self, spell: Spelling, inputs: Sequence[Tensor], shape: Any, dtype: Any = tf.float32
     ) -> Tensor:
         self.spellings.append(spell)
         name = str(len(self.spellings) - 1)
+        self.shapes.append(tf.TensorShape(shape).as_list())
+        if None in self.shapes[-1]:
+            return self.with_shape(
+                tf.raw_ops.PyFuncStateless(input=inputs, token=name, Tout=[dtype])[0], shape
+            )
         return xla.custom_call(list(inputs), target_name=name, backend_config="", dtype=dtype, shape=shape)
+
+    def with_shape(self, x: Tensor, shape: Any) -> Tensor:
+        return reshaped(x, shape)
 
     def constant(self, site: str, values: Array) -> Tensor:
         return self.stand_in(lambda graph: graph.constant(values, site), [], values.shape, values.dtype)
@@ -61,3 +74,8 @@ def unconvertible(original: Original, operations: Collection[str], reason: str) 
         f"{where or 'the model'} uses {', '.join(sorted(operations))}, which {reason}. "
         "Replace that step, or move its work outside the model."
     )
+
+
+def traced_lengths(signature: Signature) -> tuple[Any, ...]:
+    """One trace for each static graph, or a single one that leaves a free length open."""
+    return ((None,),) if signature.is_free else signature.graphs

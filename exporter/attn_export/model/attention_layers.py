@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
@@ -12,7 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from attn_export.model.keras_private import computes_as, get_keras_mask, set_keras_mask, takes_training
+from attn_export.model.keras_private import (
+    attention_axes,
+    computes_as,
+    get_keras_mask,
+    set_keras_mask,
+    takes_training,
+)
 from attn_export.model.original import Tensor
 from attn_export.model.scores import Mask
 from attn_export.model.self_attention import SUBLAYERS, SelfAttention
@@ -21,6 +28,7 @@ from attn_runtime.errors import AttnError, first_line
 from attn_runtime.verify.measures import decibels, energy
 
 MultiHeadAttention = keras.layers.MultiHeadAttention
+_MASKS = ("attention_mask", "query_mask", "key_mask", "value_mask")
 _HEAD_ATTRIBUTES = ("num_heads", "n_heads", "heads", "nhead")
 
 
@@ -109,6 +117,8 @@ def _bind_ours(layer: SelfAttention) -> Binder:
     def bind(x: Tensor, mask: Tensor | None = None) -> Call:
         keep = None if mask is None else tf.cast(mask, tf.float32)
         blind_rows = "cleared" if layer.clears_padding else None
+        if layer.first_query_only and not layer.clears_padding and not layer.causal:
+            return Call({"q": x[:, :1], "k": x, "v": x}, lambda *both: both, Mask(keep))
         return Call(
             dict.fromkeys("qkv", x), lambda *both: both, Mask(keep, None, layer.causal), keep, blind_rows
         )
@@ -116,13 +126,40 @@ def _bind_ours(layer: SelfAttention) -> Binder:
     return bind
 
 
+def _over_several_axes(
+    layer: Any, tensors: tuple[Tensor, ...], axes: tuple[int, ...], with_scores: bool
+) -> Call | None:
+    """Attention over the last few axes before the features is attention over one; those before are rows."""
+    query, key, _ = tensors
+    rank, first = len(query.shape), min(axes)
+    if axes != tuple(range(first, rank - 1)) or any(
+        one.shape[:first] != query.shape[:first] for one in tensors
+    ):
+        return None
+    if with_scores and first > 1:
+        return None
+    rows = math.prod(query.shape[:first])
+    flat = {id(one): tf.reshape(one, [rows, -1, one.shape[-1]]) for one in tensors}
+
+    def pack(output: Tensor, weights: Tensor) -> Any:
+        output = tf.reshape(output, [*query.shape[:-1], *layer.output_dense.kernel.shape[2:]])
+        if not with_scores or weights is None:
+            return (output, None) if with_scores else output
+        return output, tf.reshape(weights, [rows, -1, *query.shape[1:-1], *key.shape[1:-1]])
+
+    return Call({letter: flat[id(one)] for letter, one in zip("qkv", tensors, strict=True)}, pack)
+
+
 def _bind_stock(layer: Any) -> Binder:
     def bind(*args: Any, **kwargs: Any) -> Call | None:
         given: Any = inspect.signature(MultiHeadAttention.call).bind(layer, *args, **kwargs).arguments.get
         query, value = given("query"), given("value")
         key = value if given("key") is None else given("key")
-        if any(len(tensor.shape) != 3 for tensor in (query, key, value)):
-            return None
+        originals, axes = (query, key, value), attention_axes(layer)
+        if any(len(tensor.shape) != 3 for tensor in originals):
+            if any(given(name) is not None for name in _MASKS) or given("use_causal_mask"):
+                return None
+            return _over_several_axes(layer, originals, axes, given("return_attention_scores"))
         key_masks = [_floats(given(name)) for name in ("key_mask", "value_mask") if given(name) is not None]
         pairs = _floats(given("attention_mask"))
         while pairs is not None and len(pairs.shape) < 4:

@@ -65,3 +65,8 @@ def with_lookup_table(layer: Any, table: Any) -> Any:
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), lookup_table=table)
     return twin
+
+
+def attention_axes(layer: Any) -> tuple[int, ...]:
+    """Those that a built MultiHeadAttention attends over, counted from the batch."""
+    return tuple(layer._attention_axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -27,11 +28,14 @@ class Mask:
     padding_score: float = PADDING_SCORE
     future_score: float = FUTURE_SCORE
 
+    def key_penalty(self, keep: Tensor) -> Tensor:
+        return reshaped((keep - 1) * -self.padding_score, [keep.shape[0], 1, 1, keep.shape[1]])
+
     def penalty(self, queries: range, keys: int) -> Tensor | None:
         """What to add to the scores of these queries against the first `keys` keys."""
         terms = []
         if self.keys is not None:
-            terms.append(tf.reshape((self.keys[:, :keys] - 1) * -self.padding_score, [-1, 1, 1, keys]))
+            terms.append(self.key_penalty(self.keys[:, :keys]))
         if self.pairs is not None:
             terms.append((self.pairs[:, :, queries.start : queries.stop, :keys] - 1) * -self.padding_score)
         if self.causal:
@@ -47,15 +51,20 @@ class Mask:
         return tf.cast(best > -1, tf.float32)
 
 
+def reshaped(x: Tensor, shape: Iterable[int | None]) -> Tensor:
+    """A free length is None. It is the only unknown size, so the file needs no arithmetic on shapes."""
+    return tf.reshape(x, [-1 if size is None else size for size in shape])
+
+
 def split_heads(joined: Tensor, heads: int) -> Tensor:
     """[batch, seq, heads * depth] -> [batch, heads, seq, depth]"""
     batch, length, width = joined.shape
-    return tf.transpose(tf.reshape(joined, [batch, length, heads, width // heads]), [0, 2, 1, 3])
+    return tf.transpose(reshaped(joined, [batch, length, heads, width // heads]), [0, 2, 1, 3])
 
 
 def join_heads(split: Tensor) -> Tensor:
     batch, heads, length, depth = split.shape
-    return tf.reshape(tf.transpose(split, [0, 2, 1, 3]), [batch, length, heads * depth])
+    return reshaped(tf.transpose(split, [0, 2, 1, 3]), [batch, length, heads * depth])
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, penalty: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -70,6 +79,8 @@ def attend(
     """Split heads in, with Q already scaled; the split context out, and the weights if `whole`."""
     batch, heads, queries, _ = query.shape
     keys = key.shape[2]
+    if keys is None:  # only an encoder has a free length, so only keys can be masked
+        return _attend(query, key, value, None if mask.keys is None else mask.key_penalty(mask.keys))
     if whole or 4 * batch * heads * queries * keys <= WHOLE_SCORE_BYTES:
         return _attend(query, key, value, mask.penalty(range(queries), keys))
 

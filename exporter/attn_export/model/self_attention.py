@@ -25,6 +25,7 @@ class SelfAttention(keras.layers.Layer):
     """
 
     clears_padding = True
+    first_query_only = False  # nothing reads the other tokens' results, so a file need not compute them
 
     def __init__(
         self,

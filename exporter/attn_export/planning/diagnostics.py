@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,11 @@ def _snr(expected: Tensor, actual: Tensor) -> float:
     return round(decibels(energy(np.asarray(expected)), energy(np.subtract(actual, expected))), 1)
 
 
+def _apart(plan: Plan) -> Plan:
+    """A plan whose projections take the original's own inputs."""
+    return plan.updated({name: replace(one, is_folded=False) for name, one in plan.projections.items()})
+
+
 def _one_rounded(exact: Plan, plan: Plan, site: Site) -> Iterator[tuple[str, Plan]]:
     for name in site.names:
         projection = plan.projections.get(name)
@@ -41,7 +47,7 @@ def site_errors(survey: Survey, draft: Plan, recipe: Recipe, plan: Plan, sample:
 
     def measure(site: Site, *args: Any, **kwargs: Any) -> None:
         expected = real_rows(site.output(exact, *args, **kwargs), mask)
-        for name, mixed in _one_rounded(exact, plan, site):
+        for name, mixed in _one_rounded(exact, _apart(plan), site):
             found[name] = _snr(expected, real_rows(site.output(mixed, *args, **kwargs), mask))
 
     with observed((site.layer, partial(measure, site)) for site in survey.sites if site.names):
@@ -58,7 +64,7 @@ def attention_maps(survey: Survey, plan: Plan, sample: Arrays) -> Arrays:
         call = site.call_of(*args, **kwargs)
         real = slice(None) if call.real_queries is None else np.asarray(call.real_queries)[0] != 0
         before = np.asarray(site.reference(call, call.inputs)[1])[0][:, real]  # [heads, queries, keys]
-        after = np.asarray(site.compute(plan, Dialect(), call, whole=True)[1])[0][:, real]
+        after = np.asarray(site.compute(_apart(plan), Dialect(), call, whole=True)[1])[0][:, real]
         by_head[f"heads/{site.path}"] = np.array(list(map(_snr, before, after)), np.float32)
         keys = before.shape[2] if call.mask.keys is None else before.shape[1]  # padding is not shown
         crop = np.s_[:MAP_HEADS, :MAP_TOKENS, : min(keys, MAP_TOKENS)]

@@ -9,11 +9,11 @@ from operator import or_
 from attn_export.options import Options
 from attn_export.planning.passes.balance_heads import balance_heads
 from attn_export.planning.passes.centre import centre
+from attn_export.planning.passes.condition import condition
+from attn_export.planning.passes.fold_norms import fold_norms
 from attn_export.planning.passes.keep_floats import keep_floats
 from attn_export.planning.passes.move_biases import move_biases
-from attn_export.planning.passes.rotate import rotate
 from attn_export.planning.passes.round_weights import round_weights
-from attn_export.planning.passes.smooth import smooth
 from attn_export.planning.recipe import Recipe, candidates_for, float32_recipe
 from attn_export.quantize.plan import Plan
 from attn_export.quantize.statistics import Moments
@@ -25,11 +25,10 @@ EXACT_PASSES: tuple[Pass, ...] = (  # these leave the float function as it is
     keep_floats,
     centre,  # before the biases move, as it reads the original's
     move_biases,
-    balance_heads,  # before smoothing, which weighs the kernels that this changes
-    smooth,
-    rotate,  # after smoothing, which needs the channels apart
+    balance_heads,  # before conditioning, which weighs the kernels that this changes
+    condition,
 )
-PASSES = (*EXACT_PASSES, round_weights)
+PASSES = (*EXACT_PASSES, round_weights, fold_norms)  # folding comes last, as it ties two layers together
 
 
 def draft_plan(survey: Survey, seen: Mapping[str, Moments]) -> Plan:
@@ -42,7 +41,7 @@ def make_plan(draft: Plan, recipe: Recipe, passes: Sequence[Pass] = PASSES) -> P
 
 def recipes_for(options: Options, draft: Plan) -> list[Recipe]:
     """The recipes to try, best first. A file with nothing to round is called what it is."""
-    recipes = candidates_for(options)
+    recipes = candidates_for(options, draft.wiring.is_one_layer)
     kept = keep_floats(draft, recipes[0]).floats if recipes[0].is_quantized else {}
     if options.precision in ("float32", "integer-only") or set(draft.names) - set(kept):
         return recipes

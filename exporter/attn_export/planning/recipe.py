@@ -14,6 +14,8 @@ class Recipe:
     min_snr: float
     rotation: int = 16  # the fewest input channels mixed together before rounding
     limit_pairs: bool = False  # keep uint8 x int8 products from saturating on AVX2
+    symmetric: bool = False  # a token's own range has to be symmetric, and costs more than a shared one
+    time_price: float = 0.0  # the error, as a share of a product's energy, that is as bad as twice its time
     half_arithmetic: bool = False  # let XNNPACK do the float work in fp16 where the core can
     float_sites: tuple[str, ...] = ()
 
@@ -31,7 +33,7 @@ def float32_recipe(options: Options) -> Recipe:
     return Recipe("float32", "float32", max(options.min_snr or 0, DEFAULT_MIN_SNR["float32"]))
 
 
-def candidates_for(options: Options) -> list[Recipe]:
+def candidates_for(options: Options, is_one_layer: bool) -> list[Recipe]:
     """The candidates, best first. docs/precision.md has the evidence for each choice."""
     precision, is_onnx = options.precision, options.format == "onnx"
     plain = Recipe(
@@ -40,6 +42,9 @@ def candidates_for(options: Options) -> list[Recipe]:
         options.min_snr or DEFAULT_MIN_SNR[precision],
         rotation=32 if precision == "int4" else 16,
         limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
+        symmetric=is_onnx,
+        # In a whole model the residual path dilutes each product's error.
+        time_price=0 if precision != "int8" else 5e-5 if is_one_layer else 1.5e-3 if is_onnx else 1e-3,
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)
     candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]

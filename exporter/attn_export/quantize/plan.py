@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
@@ -35,6 +35,14 @@ class Window:
     dilation: tuple[int, ...] = (1, 1)
     padding: str = "VALID"  # or "SAME"
 
+    def margins(self, shape: Sequence[int]) -> list[tuple[int, int]]:
+        """The zeros before and after the height and the width of an NHWC input."""
+        totals = [
+            max((-(-side // step) - 1) * step + (size - 1) * gap + 1 - side, 0) * (self.padding == "SAME")
+            for side, size, step, gap in zip(shape[1:3], self.size, self.strides, self.dilation, strict=True)
+        ]
+        return [(total // 2, total - total // 2) for total in totals]
+
 
 @dataclass(frozen=True)
 class Projection:
@@ -47,7 +55,10 @@ class Projection:
     gain: Array | None = None
     rotation: int = 1
     window: Window | None = None
-    is_balanced: bool = False  # the producer of x has already conditioned it, at no run-time cost
+    is_balanced: bool = False  # x needs no conditioning, or must not get any
+    is_folded: bool = False  # the norm before it applies the centre and the gain
+    is_table: bool = False  # its columns are also looked up as an embedding
+    one_scale: bool = False  # all tokens of a row share the activations' scale
 
     @classmethod
     def of(cls, name: str, linear: Linear, seen: Mapping[str, Moments]) -> Projection:
@@ -92,6 +103,7 @@ class Heads:
 class Norm:
     gamma: Array
     beta: Array
+    is_rough: bool = False  # beside int8, a runtime's faster and less exact kernel will do
 
 
 @dataclass(frozen=True)
@@ -99,7 +111,12 @@ class Wiring:
     """Which layer feeds which."""
 
     feeder: Mapping[str, str] = field(default_factory=dict)  # projection -> the site whose output it reads
-    raw: frozenset[str] = frozenset()  # projections that read the model's input in the user's own units
+    raw: frozenset[str] = frozenset()  # sites that read the model's input in the user's own units
+    only_reader: frozenset[str] = frozenset()  # projections whose feeder is a norm that nothing else reads
+    may_share_scale: frozenset[str] = frozenset()  # those that see no padding and have no past and future
+    one_token: frozenset[str] = frozenset()  # those that see one token a row
+    rows: int = 1
+    is_one_layer: bool = False
 
 
 @dataclass(frozen=True)

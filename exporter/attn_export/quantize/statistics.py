@@ -15,7 +15,16 @@ COVARIANCE_PRIOR_TOKENS_PER_CHANNEL = 0.25
 DRIFT_SHARE = 0.3
 OFFSET_SHARE = 0.1  # likewise for an offset that all channels share
 MAX_MEAN_SHARE = 0.5  # of the total variance
+SAMPLE_TOKENS = 384
 MIN_TOKENS = 32  # statistics of fewer can be worse than none
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Tokens drawn at random, for simulating their rounding. They never leave the exporter."""
+
+    deviations: Array  # [tokens, channels], from the mean
+    weights: Array
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Moments:
     covariance: Array  # [channels, channels]
     sensitivity: Array | None = None  # [channels]: output error per unit of noise in each channel
     is_measured: bool = True
+    sample: Sample | None = None
 
     @classmethod
     def unknown(cls, channels: int) -> Moments:
@@ -50,6 +60,8 @@ class RunningMoments:
         self.mean = np.zeros(channels)
         self.scatter = np.zeros((channels, channels), np.float32)
         self.sensitivity = np.zeros(channels)
+        self._random = np.random.default_rng(0)
+        self._sample = np.zeros((0, 2 + channels), np.float32)  # a random rank, the weight, the token
 
     def add(self, tokens: Array, gradients: Array | None = None) -> None:
         """Add [n, channels] tokens. With the output's `gradients`, tokens count as much as they matter."""
@@ -57,6 +69,10 @@ class RunningMoments:
             return
         weights = np.ones(len(tokens), np.float32) if gradients is None else np.square(gradients).sum(1)
         weights = weights / weights.mean() if weights.any() else np.ones_like(weights)
+        ranks = self._random.random(len(tokens), np.float32)
+        drawn = np.argsort(ranks)[:SAMPLE_TOKENS]
+        pool = np.vstack([self._sample, np.column_stack([ranks[drawn], weights[drawn], tokens[drawn]])])
+        self._sample = pool[np.argsort(pool[:, 0])[:SAMPLE_TOKENS]]
         batch_weight, batch_mean = float(weights.sum()), weights @ tokens / weights.sum()
         centred = tokens - batch_mean
         shift, total = batch_mean - self.mean, self.weight + batch_weight
@@ -87,4 +103,6 @@ class RunningMoments:
         sensitivity = None
         if self.sensitivity.any():
             sensitivity = trust * self.sensitivity + (1 - trust) * self.sensitivity.mean()
-        return Moments(mean, covariance, sensitivity)
+        return Moments(
+            mean, covariance, sensitivity, sample=Sample(self._sample[:, 2:] - mean, self._sample[:, 1])
+        )

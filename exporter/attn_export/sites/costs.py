@@ -78,6 +78,5 @@ def costs_of(
         elif site.layer is layer and site.names:
             costs += [Cost(name, planned[name], 0, None) for name in site.names]
             rest = work[path] - sum(planned[name] for name in site.names)
-            reason = SCORES if site.names[1:] else "only its weights are stored as integers"
-            costs.append(Cost(path, max(rest, 0), 0, reason))
+            costs.append(Cost(path, max(rest, 0), 0, SCORES))
     return tuple(cost for cost in costs if cost.multiply_adds or cost.bytes or cost.reason is None)

@@ -12,7 +12,7 @@ from attn_export.model import scores
 from attn_export.model.original import Tensor
 from attn_export.model.self_attention import FUTURE_SCORE, PADDING_SCORE
 from attn_export.quantize.matrices import rotation
-from attn_export.quantize.plan import Projection, Stored, Window
+from attn_export.quantize.plan import Norm, Projection, Stored, Window
 from attn_runtime.arrays import Array
 
 
@@ -24,6 +24,20 @@ class Operand:
     projection: Projection
     widths: tuple[int, ...]
     keep: Tensor | None = None  # [batch, seq, 1]; the tokens with 0 are read as zeros
+
+
+def windows_of(x: Tensor, window: Window) -> Tensor:
+    """[batch, height, width, channels] -> what each output position sees, in the kernel's order."""
+    margins = window.margins(x.shape)
+    x = tf.pad(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x
+    for axis in (2, 1):
+        size, step, gap = (one[axis - 1] for one in (window.size, window.strides, window.dilation))
+        reach = x.shape[axis] - (size - 1) * gap
+        taps = [
+            x[(slice(None),) * axis + (slice(tap * gap, tap * gap + reach, step),)] for tap in range(size)
+        ]
+        x = tf.concat(taps, -1) if size > 1 else taps[0]
+    return x
 
 
 class Dialect:
@@ -39,21 +53,23 @@ class Dialect:
         """Centre, smooth and rotate."""
         if keep is not None:
             x *= keep
-        if projection.centre is not None:
+        if projection.centre is not None and not projection.is_folded:
             x -= projection.centre
-        if projection.gain is not None:
+        if projection.gain is not None and not projection.is_folded:
             x *= projection.gain
         block, width = projection.rotation, len(projection.weights.values)
         if block == 1:
             return x
         if width > x.shape[-1]:
             x = tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, width - x.shape[-1])])
-        return tf.reshape(tf.matmul(tf.reshape(x, [-1, block]), rotation(block).astype(np.float32)), x.shape)
+        mixed = tf.matmul(tf.reshape(x, [-1, block]), rotation(block).astype(np.float32))
+        return scores.reshaped(mixed, x.shape)
 
     def multiply(self, x: Tensor, projection: Projection) -> Tensor:
         if projection.weights.scales is not None:
-            high = tf.maximum(tf.reduce_max(x, -1, keepdims=True), 0)
-            low = tf.minimum(tf.reduce_min(x, -1, keepdims=True), 0)
+            axes = list(range(1, len(x.shape))) if projection.one_scale else -1
+            high = tf.maximum(tf.reduce_max(x, axes, keepdims=True), 0)
+            low = tf.minimum(tf.reduce_min(x, axes, keepdims=True), 0)
             step = tf.maximum((high - low) / 255, 1e-30)
             x = tf.round(x / step) * step
         return tf.tensordot(x, projection.weights.dequantized(), 1) + projection.bias
@@ -85,16 +101,26 @@ class Dialect:
             else tf.cast(rows, tf.float32) * tf.gather(table.scales[:, None], ids)
         )
 
+    def look_up_columns(self, ids: Tensor, projection: Projection) -> Tensor:
+        """A table that is also a projection. Both uses must be one array in the file."""
+        return self.look_up(ids, projection.weights)
+
     def convolve(self, x: Tensor, projection: Projection, window: Window) -> Tensor:
-        """NHWC input, float arithmetic."""
+        """NHWC. Integer weights multiply each window as a token."""
         stored = projection.weights
-        kernel = stored.values.reshape(*window.size, -1, stored.values.shape[1])
-        weights = tf.cast(self.constant(stored.site, kernel), tf.float32)
         if stored.scales is not None:
-            weights *= stored.scales
-        y = tf.nn.conv2d(x, weights, window.strides, window.padding, dilations=window.dilation)
+            return self.multiply(windows_of(x, window), projection)
+        kernel = self.constant(stored.site, stored.values.reshape(*window.size, -1, stored.values.shape[1]))
+        y = tf.nn.conv2d(
+            x, tf.cast(kernel, tf.float32), window.strides, window.padding, dilations=window.dilation
+        )
         return y + projection.bias
 
+    def normalize(self, x: Tensor, norm: Norm, epsilon: float) -> Tensor:
+        centred = x - tf.reduce_mean(x, -1, keepdims=True)
+        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + epsilon) * norm.gamma + norm.beta
+
     def gelu(self, x: Tensor, exact: bool) -> Tensor:
-        # tflite-runtime's own GELU takes a third of a block's time. This is the tanh form, within 5e-4.
-        return tf.nn.gelu(x) if exact else x * tf.sigmoid(x * (x * x * 0.07135482 + 1.5957691))
+        """Unless `exact`, a format may use a faster form."""
+        return tf.nn.gelu(x)

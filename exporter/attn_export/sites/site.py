@@ -19,7 +19,7 @@ from attn_export.sites.dialect import Dialect
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
 
-MIN_WEIGHTS = 8192  # below this, int8 saves neither time nor room worth its error
+MIN_WEIGHTS = 1024  # below this, int8 saves neither time nor room worth its error
 
 
 def real_rows(x: Tensor, *masks: Tensor | None) -> Array:
@@ -57,6 +57,8 @@ class Read:
     tensor: Tensor
     multiply_adds: int
     is_direct: bool = True  # False if the projection reads something computed from the tensor
+    is_one_token: bool = False  # of each row
+    is_ordered: bool = True  # False for pixels, which have no past and future
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class Site(ABC):
     def names(self) -> tuple[str, ...]:
         """Its projections or its table, as the recipe, the manifest and the report call them."""
         return (self.path,)
+
+    def masks_tokens(self, use: Use) -> bool | None:
+        """For a layer that mixes tokens, whether it keeps some from others."""
+        return None
 
     def reads(self, use: Use) -> Iterable[Read]:
         return ()

@@ -21,6 +21,7 @@ from attn_export.sites.kinds.attention import AttentionSite
 from attn_export.sites.kinds.convolution import ConvolutionSite
 from attn_export.sites.kinds.dense import DenseSite
 from attn_export.sites.kinds.norm import NormSite
+from attn_export.sites.kinds.recurrent import RecurrentSite
 from attn_export.sites.kinds.table import TableSite
 from attn_export.sites.site import Site
 from attn_export.sites.spellings.spelling import spelled
@@ -28,7 +29,14 @@ from attn_export.sites.wiring import wiring_of
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 
-KINDS: tuple[type[Site], ...] = (AttentionSite, DenseSite, ConvolutionSite, TableSite, NormSite)
+KINDS: tuple[type[Site], ...] = (
+    AttentionSite,
+    DenseSite,
+    ConvolutionSite,
+    TableSite,
+    RecurrentSite,
+    NormSite,
+)
 BATCH_BYTES, MAX_ROWS = 16 << 20, 32  # for the largest tensor, while calibrating
 LIVE_TENSORS = 6  # tensors of that size that exist at once
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
-from attn_export.model.original import Original
+from attn_export.model.original import Original, Tensor
 from attn_export.model.tracing import Recording, operation_types, origin
 from attn_export.quantize.plan import Wiring
 from attn_export.sites.costs import PRODUCTS
+from attn_export.sites.kinds.norm import NormSite
 from attn_export.sites.site import Read, Site
 from attn_runtime.bundle.signature import Role
 
@@ -38,21 +39,61 @@ def _raw_operations(recording: Recording, original: Original) -> set[Any]:
     return {operation for operation, kinds in holds.items() if _RAW in kinds}
 
 
+def _readers(recording: Recording, tensor: Tensor) -> set[str | None]:
+    """The layers that read a tensor; None for the model's caller."""
+    return {
+        recording.owners.get(op)
+        for op in tensor.consumers()
+        if op in recording.owners or op.type == "Identity"
+    }
+
+
+def _only_readers(recording: Recording, sites: Sequence[Site], feeder: Mapping[str, str]) -> Iterator[str]:
+    by_path = {site.path: site for site in sites}
+    for site in sites:
+        for name in site.names:
+            norm = by_path.get(feeder.get(name, ""))
+            if not isinstance(norm, NormSite) or len(recording.uses[norm.path]) > 1:
+                continue
+            (made,) = recording.uses[norm.path]
+            is_inside = all(f"{one}/".startswith(f"{site.path}/") for one in _readers(recording, made.result))
+            # Every projection of the site must read this one tensor, as it is, and only one of them may.
+            direct = [read for use in recording.uses[site.path] for read in site.reads(use) if read.is_direct]
+            if is_inside and all(read.name == name and read.tensor is made.result for read in direct):
+                yield name
+
+
 def wiring_of(
     recording: Recording, original: Original, sites: Sequence[Site], reads: Sequence[Read]
 ) -> Wiring:
-    makers = {
-        origin(keras.tree.flatten(use.result)[0]): site.path
-        for site in sites
-        for use in recording.uses[site.path]
-    }
+    uses = [(site, use) for site in sites for use in recording.uses[site.path]]
+    makers = {origin(keras.tree.flatten(use.result)[0]): site.path for site, use in uses}
+    makers.pop(None, None)
     feeders = defaultdict(set)
     for read in reads:
-        feeders[read.name].add(
-            makers.get(origin(read.tensor)) if read.is_direct and origin(read.tensor) else None
-        )
-    raw = set() if original.is_one_layer else _raw_operations(recording, original)
+        feeders[read.name].add(makers.get(origin(read.tensor)) if read.is_direct else None)
+    feeder = {name: one for name, found in feeders.items() for one in found if one and len(found) == 1}
+
+    in_raw_units = set() if original.is_one_layer else _raw_operations(recording, original)
+    norms = [(site.path, use.first_input) for site, use in uses if isinstance(site, NormSite)]
+    raw = {
+        name for name, x in (*((one.name, one.tensor) for one in reads), *norms) if origin(x) in in_raw_units
+    }
+
+    # Tokens may share a scale where they all see each other anyway. With a free length none is padding.
+    signature, masks = original.signature, {site.masks_tokens(use) for site, use in uses} - {None}
+    is_mixed = not original.is_one_layer and (signature.is_free or (masks == {False} and not signature.pads))
+    apart = {
+        one.name
+        for one in reads
+        if not one.is_one_token and not is_mixed and (one.is_ordered or signature.pads)
+    }
     return Wiring(
-        {name: one for name, found in feeders.items() for one in found if one and len(found) == 1},
-        frozenset(read.name for read in reads if origin(read.tensor) in raw),
+        feeder,
+        frozenset(raw),
+        frozenset(_only_readers(recording, sites, feeder)),
+        frozenset(feeders.keys() - apart),
+        frozenset(feeders.keys() - {read.name for read in reads if not read.is_one_token}),
+        signature.batch,
+        original.is_one_layer,
     )

@@ -55,6 +55,8 @@ class Variant:
     quantization: dict[str, tuple[float, int]] = field(default_factory=dict)  # int8 I/O: scale, zero
     parity: dict[str, Any] = field(default_factory=dict)
     site_snr: dict[str, float] = field(default_factory=dict)
+    multiply_adds: int = 0  # of one call of the longest graph; 0 if unknown
+    oldest: dict[str, str] = field(default_factory=dict)  # interpreter -> a first release later than usual
     coverage: dict[str, Any] = field(default_factory=dict)  # how much is quantized, and what is not
     # For fp16 arithmetic: input -> the range of a row's largest value within which the file is proved.
     levels: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -55,6 +55,7 @@ class Axis:
     name: str
     lengths: tuple[int, ...]  # ascending, one static graph each
     pads: bool = False  # appending zeros along it leaves the real tokens' results as they are
+    is_free: bool = False  # a graph can also be run at any shorter length, with no padding
 
     def fitting(self, length: int) -> int:
         """The shortest static length that gives exact results for inputs of this length."""
@@ -99,7 +100,11 @@ class Signature:
     def pads(self) -> bool:
         return any(axis.pads for axis in self.axes)
 
-    @property
+    @cached_property
+    def is_free(self) -> bool:
+        return any(axis.is_free for axis in self.axes)
+
+    @cached_property
     def mask(self) -> str | None:
         return self.mask_of(self.axes[0].name) if self.axes else None
 

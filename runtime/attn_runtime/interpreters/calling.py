@@ -4,60 +4,126 @@ from __future__ import annotations
 
 import importlib
 import threading
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
 from attn_runtime.arrays import Arrays
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
+from attn_runtime.interpreters.graphs import TFLiteFile
+
+MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
 
 
-class Interpreter(Protocol):
-    def __call__(self, graph: str, inputs: Arrays) -> Arrays:
-        """Run one static graph on inputs of exactly its shapes and types. Thread-safe."""
+class Interpreter(ABC):
+    """Loads what a call needs when it first needs it. Any number of threads may call it."""
+
+    def __init__(self, runtime: str, read: Callable[[], bytes], threads: int) -> None:
+        self._runtime, self._read, self._threads, self._lock = runtime, read, threads, threading.Lock()
+        with self._loading():
+            self._module = importlib.import_module(runtimes.MODULES[runtime])
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttnError, MemoryError):
+            raise
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            raise AttnError(
+                f"{self._runtime} could not load the model: {first_line(error)}. Run the `doctor` command."
+            ) from error
+
+    @abstractmethod
+    def prepare(self, graph: str, threads: int) -> None:
+        """Load a graph now, so that a failure shows early."""
+
+    @abstractmethod
+    def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
+        """Run one graph on inputs of exactly its types."""
 
 
-class _TFLite:
-    def __init__(self, module: Any, content: bytes, threads: int) -> None:
-        interpreter = module.Interpreter(model_content=content, num_threads=threads)
-        interpreter.allocate_tensors()
-        self._graphs = {
-            name: interpreter.get_signature_runner(name) for name in interpreter.get_signature_list()
-        }
-        self._lock = threading.Lock()  # concurrent calls share buffers and return wrong numbers
+class _TFLite(Interpreter):
+    """One loaded graph serves one call at a time, so concurrent calls get one each, over the same file."""
 
-    def __call__(self, graph: str, inputs: Arrays) -> Arrays:
+    def __init__(self, runtime: str, read: Callable[[], bytes], threads: int) -> None:
+        super().__init__(runtime, read, threads)
+        self._file = TFLiteFile(read())
+        self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
+        # Tokens to wait for: a call for each core, or one call on all of them.
+        self._turns: dict[bool, SimpleQueue[None]] = {True: SimpleQueue(), False: SimpleQueue()}
+        for is_narrow in (False, *[True] * threads):
+            self._turns[is_narrow].put(None)
+
+    def _take(self, graph: str, threads: int) -> tuple[str, int, Any]:
         with self._lock:
-            outputs: Arrays = self._graphs[graph](**inputs)
+            for index in range(len(self._idle) - 1, -1, -1):
+                if self._idle[index][:2] == (graph, threads):
+                    return self._idle.pop(index)
+            del self._idle[: -(MAX_IDLE_GRAPHS + self._threads)]
+        with self._loading(), self._file.showing(graph) as content:
+            interpreter = self._module.Interpreter(model_content=content, num_threads=threads)
+            interpreter.allocate_tensors()
+            return graph, threads, interpreter.get_signature_runner(graph)
+
+    def prepare(self, graph: str, threads: int) -> None:
+        self._idle.append(self._take(graph, threads))
+
+    def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
+        threads = threads or self._threads
+        turns = self._turns[threads == 1]
+        turns.get()
+        try:
+            loaded = self._take(graph, threads)
+            outputs: Arrays = loaded[2](**inputs)
+            self._idle.append(loaded)
+        finally:
+            turns.put(None)
         return outputs
 
 
-class _Onnx:
-    def __init__(self, module: Any, content: bytes, threads: int) -> None:
-        options = module.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 3
-        # With it, releases 1.16 and 1.17 get some graphs wrong from the second call on.
-        options.enable_mem_pattern = tuple(map(int, module.__version__.split(".")[:2])) >= (1, 19)
-        self._session = module.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        self._session._model_bytes = None  # kept only for changing providers, and as large as the model
-        self._names = [output.name for output in self._session.get_outputs()]
+class _Onnx(Interpreter):
+    """A session serves concurrent calls from one copy of the weights, and picks its graph by shape."""
 
-    def __call__(self, graph: str, inputs: Arrays) -> Arrays:
-        # An ONNX file with several lengths picks its own graph from the inputs' shape.
-        return dict(zip(self._names, self._session.run(self._names, inputs)))
+    def __init__(self, runtime: str, read: Callable[[], bytes], threads: int) -> None:
+        super().__init__(runtime, read, threads)
+        self._sessions: dict[int, tuple[Any, list[str]]] = {}
+
+    def prepare(self, graph: str, threads: int) -> None:
+        with self._lock, self._loading():
+            if threads not in self._sessions:
+                options = self._module.SessionOptions()
+                options.intra_op_num_threads, options.log_severity_level = threads, 3
+                # With it, releases 1.16 and 1.17 get some graphs wrong from the second call on.
+                options.enable_mem_pattern = runtimes.release_numbers(self._module.__version__) >= (1, 19)
+                session = self._module.InferenceSession(self._read(), options, ["CPUExecutionProvider"])
+                session._model_bytes = None  # kept only for changing providers, and as large as the model
+                self._sessions[threads] = session, [output.name for output in session.get_outputs()]
+
+    def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
+        threads = threads or self._threads
+        if threads not in self._sessions:
+            try:
+                self.prepare(graph, threads)
+            except (AttnError, OSError):
+                if not self._sessions:
+                    raise
+                # The file was replaced since it was loaded. The other session gives the same answers.
+                self._sessions[threads] = next(iter(self._sessions.values()))
+        session, names = self._sessions[threads]
+        return dict(zip(names, session.run(names, inputs)))
 
 
-def open_interpreter(runtime: str, content: bytes, threads: int) -> Interpreter:
+def open_interpreter(runtime: str, content: bytes | Callable[[], bytes], threads: int) -> Interpreter:
+    """`content` is a model file, or a function that reads it, so that it need not stay in memory."""
     if runtime == runtimes.TFLITE_RUNTIME and not np.__version__.startswith("1."):
         raise AttnError(
             f"tflite-runtime needs numpy 1.x and found {np.__version__}. Run `pip install 'numpy<2'`."
         )
     kind = _Onnx if runtime == runtimes.ONNXRUNTIME else _TFLite
-    try:
-        return kind(importlib.import_module(runtimes.MODULES[runtime]), content, threads)
-    except Exception as error:  # onnxruntime's errors share no narrower base
-        raise AttnError(
-            f"{runtime} could not load the model: {first_line(error)}. Run the `doctor` command."
-        ) from error
+    return kind(runtime, content if callable(content) else lambda: content, threads)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +16,11 @@ from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Variant
+from attn_runtime.bundle.signature import Lengths
 from attn_runtime.bundle.task import Task
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
-from attn_runtime.interpreters import ranges, runtimes
+from attn_runtime.interpreters import ranges, runtimes, workers
 from attn_runtime.interpreters.calling import Interpreter, open_interpreter
 
 MAX_THREADS = 256
@@ -32,20 +34,25 @@ class Runner:
         self.bundle, self.variant, self.threads = bundle, variant, threads
         self.signature, self.task = bundle.manifest.signature, bundle.manifest.task
         self.runtime = runtimes.choose(variant.runtimes, runtime)
+        runtimes.require_release(self.runtime, variant.oldest.get(self.runtime))
         available = system.available_memory()
         if variant.memory_bytes > available:  # tflite-runtime would crash instead of saying so
             raise AttnError(
                 f"the model needs about {variant.memory_bytes >> 20} MiB and {available >> 20} MiB are free. "
                 "Export it with a smaller --seq-len or --batch, or with --no-attention-weights."
             )
+        self._routes: dict[Lengths, tuple[str, int]] = {}
         self._open()
         _RUNNERS.add(self)
 
     def _open(self) -> Interpreter:
-        self._interpreter: Interpreter | None = open_interpreter(
-            self.runtime, self.bundle.read(self.variant.file), self.threads
+        interpreter = open_interpreter(
+            self.runtime, partial(self.bundle.read, self.variant.file), self.threads
         )
-        return self._interpreter
+        first = self.signature.graphs[0]
+        interpreter.prepare(self._graph_name(first), self._threads_for(first))
+        self._interpreter: Interpreter | None = interpreter
+        return interpreter
 
     def _abandon(self) -> None:
         """A fork leaves the interpreter's threads behind. Using it, or freeing it, would wait for them."""
@@ -61,58 +68,105 @@ class Runner:
 
     def run(self, given: Any) -> Arrays:
         """Map inputs by name (or one bare array) with any number of rows to outputs by name."""
+        return self._run(*inputs.validate(self.signature, given), alone=True)
+
+    def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
+        """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""
+        checked = [inputs.validate(self.signature, sample) for sample in samples]
+        # Equal lengths one after another need no graph changed or resized.
+        order = sorted(range(len(checked)), key=lambda index: checked[index][2])
+        count = self._workers_for([lengths for _, _, lengths in checked])
+        results: dict[int, Arrays] = {}
+
+        def work(index: int) -> None:
+            results[index] = self._run(*checked[index], alone=count == 1)
+
+        workers.for_each(work, order, count, progress)
+        return [results[index] for index in range(len(checked))]
+
+    def _work(self, lengths: Lengths) -> float:
+        """About how many multiply-adds one call takes."""
+        return self.variant.multiply_adds * math.prod(lengths) / math.prod(self.signature.graphs[-1])
+
+    def _threads_for(self, lengths: Lengths) -> int:
+        return workers.threads_for(self._work(lengths), self.threads)
+
+    def _workers_for(self, calls: Sequence[Lengths]) -> int:
+        return workers.workers_for(list(map(self._work, calls)), self.threads, self.variant.memory_bytes)
+
+    def _graph_name(self, graph: Lengths) -> str:
+        return self.signature.graph_name(self.signature.graphs[0] if self.signature.is_free else graph)
+
+    def _run(self, arrays: Arrays, rows: int, lengths: Lengths, alone: bool) -> Arrays:
+        """A call that runs `alone` may use all threads."""
         signature = self.signature
-        arrays, rows, lengths = inputs.validate(signature, given)
         if outside := ranges.outside_levels(arrays, self.variant.levels):
             if self._portable is None:
                 raise AttnError(f"{outside}. Export with such inputs in the data, or without --target.")
             return self._portable.run(arrays)
         graph = signature.graph_for(lengths)
-        if graph != lengths:
+        if signature.is_free:
+            graph = lengths
+        elif graph != lengths:
             arrays = inputs.pad(signature, arrays, graph)
-        name = signature.graph_name(graph)
-        outputs = (
-            self._invoke(name, arrays) if rows == signature.batch else self._in_batches(name, arrays, rows)
-        )
+        if rows == signature.batch:
+            outputs = self._invoke(graph, arrays, alone)
+        else:
+            outputs = self._in_batches(graph, arrays, rows, alone)
         return outputs if graph == lengths else inputs.trim(signature, signature.outputs, outputs, lengths)
-
-    def run_all(
-        self, samples: Sequence[Arrays], progress: Callable[[int], object] | None = None
-    ) -> list[Arrays]:
-        """`run` on each sample, in order. They may differ in length. `progress` is told of each few done."""
-        results = []
-        for sample in samples:
-            results.append(self.run(sample))
-            if progress:
-                progress(1)
-        return results
 
     @cached_property
     def _portable(self) -> Runner | None:
         others = (variant for variant in self.bundle.manifest.variants if not variant.levels)
         return next((Runner(self.bundle, one, self.runtime, self.threads) for one in others), None)
 
-    def _in_batches(self, graph: str, arrays: Arrays, rows: int) -> Arrays:
+    def _in_batches(self, graph: Lengths, arrays: Arrays, rows: int, alone: bool) -> Arrays:
         batch = self.signature.batch
+        starts = range(0, rows, batch)
+        count = self._workers_for([graph] * len(starts)) if alone else 1
         outputs: Arrays = {}
-        for start in range(0, rows, batch):
+
+        def work(start: int) -> None:
             chosen = np.minimum(np.arange(start, start + batch), rows - 1)  # the last row fills the batch
-            for name, part in self._invoke(graph, inputs.take_rows(arrays, chosen)).items():
+            for name, part in self._invoke(
+                graph, inputs.take_rows(arrays, chosen), alone and count == 1
+            ).items():
                 if name not in outputs:
-                    outputs[name] = np.empty((rows, *part.shape[1:]), part.dtype)
+                    outputs.setdefault(name, np.empty((rows, *part.shape[1:]), part.dtype))
                 outputs[name][start : start + batch] = part[: rows - start]
+
+        workers.for_each(work, starts, count)
         return outputs
 
-    def _invoke(self, graph: str, arrays: Arrays) -> Arrays:
-        grids = self.variant.quantization
+    def _invoke(self, graph: Lengths, arrays: Arrays, alone: bool) -> Arrays:
+        signature, grids, used = self.signature, self.variant.quantization, graph
         if grids:
             arrays = arrays | {"x": ranges.quantize(arrays, *grids["x"])}
-        outputs = (self._interpreter or self._open())(graph, arrays)
+        if signature.is_free and signature.mask and not arrays[signature.mask][:, -1].any():
+            # The caller's own padding is not computed either. Its results are zeros.
+            used = (int(np.flatnonzero(arrays[signature.mask].any(0)).max(initial=0)) + 1,)
+            arrays = {
+                name: one.copy()
+                for name, one in inputs.trim(signature, signature.inputs, arrays, used).items()
+            }
+        if used not in self._routes:
+            self._routes[used] = self._graph_name(used), self._threads_for(used)
+        name, threads = self._routes[used]
+        outputs = (self._interpreter or self._open())(name, arrays, threads if alone else 1)
         if grids:
             outputs = {name: ranges.dequantize(array, *grids[name]) for name, array in outputs.items()}
-        return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
+        if used != graph:
+            outputs = inputs.pad(signature, outputs, graph, signature.outputs)
+        return {spec.name: outputs[spec.name] for spec in signature.outputs}
 
 
 _RUNNERS: weakref.WeakSet[Runner] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for runner in _RUNNERS:
+        runner._abandon()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [runner._abandon() for runner in _RUNNERS])
+    os.register_at_fork(after_in_child=_after_fork)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.util import find_spec
 
 from attn_runtime.errors import AttnError
@@ -43,3 +44,16 @@ def choose(allowed: Sequence[str], wanted: str | None) -> str:
         f"this model needs {' or '.join(candidates)}, which is not installed. Run "
         f"`pip install {pip_arguments(candidates[0])}`; the `doctor` command says what suits this system."
     )
+
+
+def release_numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+
+
+def require_release(runtime: str, oldest: str | None) -> None:
+    if oldest and release_numbers(found := import_module(package(runtime)).__version__) < release_numbers(
+        oldest
+    ):
+        raise AttnError(
+            f"this model needs {runtime} {oldest} or later, not {found}. Run `pip install -U {runtime}`."
+        )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +15,7 @@ from attn_export.formats.onnx.graph import Graph, Value, int8_weights
 from attn_export.formats.stand_ins import StandInDialect, pack_nibbles
 from attn_export.model import scores
 from attn_export.model.original import Tensor
-from attn_export.quantize.plan import Projection
+from attn_export.quantize.plan import Norm, Projection
 from attn_export.sites.dialect import Operand
 
 INT4_BLOCK = 128
@@ -23,6 +25,9 @@ MAX_FUSED_MASKED_ROWS = 4  # each masked row is a call of its own
 class OnnxDialect(StandInDialect):
     native = frozenset(("Acos", "Asin", "Atan", "AvgPool3D", "Erf", "MaxPool3D", "Softplus", "Tan"))
     native |= {"Pad", "PadV2", "Slice", "StridedSlice", "Transpose"}
+
+    def with_shape(self, x: Tensor, shape: Any) -> Tensor:
+        return tf.ensure_shape(x, shape)  # tf2onnx drops this, where a reshape would cost time
 
     def multiply(self, x: Tensor, projection: Projection) -> Tensor:
         weights = projection.weights
@@ -36,11 +41,7 @@ class OnnxDialect(StandInDialect):
             elif weights.bits == 4:
                 y = _int4_product(graph, source, projection)
             else:
-                values, step, zero = _quantize_tokens(graph, source, x.shape)
-                kernel, scales, kernel_zero = int8_weights(graph, weights)
-                y = graph.node(
-                    "com.microsoft.MatMulIntegerToFloat", values, kernel, step, scales, zero, kernel_zero
-                )
+                return _int8_product(graph, source, x.shape, projection)
             return graph.node("Add", y, graph.constant(projection.bias)) if projection.bias.any() else y
 
         return self.stand_in(spell, [x], [*x.shape[:-1], weights.values.shape[1]])
@@ -61,6 +62,8 @@ class OnnxDialect(StandInDialect):
             return scores.join_heads(context), weights, value
         if mask.keys is None:
             return self._fused_attention(parts, heads), None, value
+        if query.shape[0] == 1:
+            return self._fused_attention([*parts, mask.keys], heads), None, value
         rows = [[tensor[row : row + 1] for tensor in (*parts, mask.keys)] for row in range(query.shape[0])]
         return tf.concat([self._fused_attention(row, heads) for row in rows], 0), None, value
 
@@ -68,34 +71,86 @@ class OnnxDialect(StandInDialect):
         """Q, K and V, and perhaps the key mask of a single row."""
 
         def spell(graph: Graph, query: Value, key: Value, value: Value, keep: Value | None = None) -> Value:
-            if keep:
+            mask = []
+            if keep and inputs[1].shape[1] is None:  # the runtime sends no padding, and short inputs gain
+                mask = [None, graph.node("Cast", keep, to=TensorProto.INT32)]
+            elif keep:
                 # A mask would take the kernel off its tiled path, so padded keys are dropped instead.
                 # A row with no real key keeps them all.
                 kept = graph.node("Equal", keep, graph.node("ReduceMax", keep))
                 indices = graph.reshape(graph.node("NonZero", graph.reshape(kept, [-1])), [-1])
                 key, value = (graph.node("Gather", tensor, indices, axis=1) for tensor in (key, value))
             return graph.node(
-                "com.microsoft.MultiHeadAttention", query, key, value, num_heads=heads, scale=1.0
+                "com.microsoft.MultiHeadAttention", query, key, value, *mask, num_heads=heads, scale=1.0
             )
 
         return self.stand_in(spell, inputs, [*inputs[0].shape[:2], inputs[2].shape[2]])
+
+    def look_up_columns(self, ids: Tensor, projection: Projection) -> Tensor:
+        weights, rank = projection.weights, len(ids.shape)
+
+        def spell(graph: Graph, indices: Value) -> Value:
+            values, scales, zeros = (
+                (graph.constant(weights.values, weights.site), None, None)
+                if weights.scales is None
+                else int8_weights(graph, weights)
+            )
+            columns = graph.node("Cast", graph.node("Gather", values, indices, axis=1), to=TensorProto.FLOAT)
+            if scales and zeros:
+                offsets = graph.node("Cast", graph.node("Gather", zeros, indices), to=TensorProto.FLOAT)
+                columns = graph.node(
+                    "Mul", graph.node("Sub", columns, offsets), graph.node("Gather", scales, indices)
+                )
+            return graph.node("Transpose", columns, perm=[*range(1, rank + 1), 0])
+
+        return self.stand_in(spell, [ids], [*ids.shape, len(weights.values)])
+
+    def normalize(self, x: Tensor, norm: Norm, epsilon: float) -> Tensor:
+        if not norm.is_rough:
+            return super().normalize(x, norm, epsilon)
+
+        def spell(graph: Graph, source: Value) -> Value:
+            maker = source.producer()
+            if maker and maker.op_type == "Add":  # onnxruntime would fuse these two into a slower kernel
+                maker.op_type = "Sum"
+            scale, offset = graph.constant(norm.gamma), graph.constant(norm.beta)
+            return graph.node("LayerNormalization", source, scale, offset, axis=-1, epsilon=float(epsilon))
+
+        return self.stand_in(spell, [x], x.shape)
 
     def gelu(self, x: Tensor, exact: bool) -> Tensor:
         kind = "com.microsoft.Gelu" if exact else "com.microsoft.FastGelu"
         return self.stand_in(lambda graph, source: graph.node(kind, source), [x], x.shape)
 
 
-def _quantize_tokens(graph: Graph, x: Value, shape: Sequence[int]) -> list[Value]:
+def _int8_product(graph: Graph, x: Value, shape: Sequence[int | None], projection: Projection) -> Value:
+    kernel, scales, kernel_zero = int8_weights(graph, projection.weights)
+    kind, bias = (
+        "com.microsoft.MatMulIntegerToFloat",
+        graph.constant(projection.bias) if projection.bias.any() else None,
+    )
+    if projection.one_scale:
+        values, step, zero = graph.multiple(3, "DynamicQuantizeLinear", x)
+        return graph.node(kind, values, kernel, step, scales, zero, kernel_zero, *filter(None, [bias]))
+    values, step, zero = _quantize_tokens(graph, x, shape)
+    # With a scale for each token, the kernel would multiply its own bias by that scale too.
+    y = graph.node(kind, values, kernel, step, scales, zero, kernel_zero)
+    return graph.node("Add", y, bias) if bias else y
+
+
+def _quantize_tokens(graph: Graph, x: Value, shape: Sequence[int | None]) -> list[Value]:
     """uint8 values, a scale per token and the zero point. DynamicQuantizeLinear would couple all tokens."""
     peak = graph.node("ReduceMax", graph.node("Abs", x), axes=[-1])
     step = graph.node("Mul", peak, graph.constant(np.float32(1 / 127)))
     step = graph.node("Add", step, graph.constant(np.float32(1e-30)))
-    tokens = int(np.prod(shape[:-1]))
-    zeros = graph.constant(np.full(tokens, 128, np.uint8))
-    flat = graph.node(
-        "QuantizeLinear", graph.reshape(x, [tokens, -1]), graph.reshape(step, [-1]), zeros, axis=0
-    )
-    return [graph.reshape(flat, shape), step, graph.constant(np.uint8(128))]
+    steps, zero = graph.reshape(step, [-1]), graph.constant(np.uint8(128))
+    sizes = [size or 0 for size in shape[:-1]]
+    count = graph.constant([math.prod(sizes)]) if all(sizes) else graph.node("Shape", steps)
+    zeros = graph.node("Expand", zero, count)
+    if len(shape) == 3 and shape[0] == 1:
+        return [graph.node("QuantizeLinear", x, steps, zeros, axis=1), step, zero]
+    flat = graph.node("QuantizeLinear", graph.reshape(x, [-1, shape[-1]]), steps, zeros, axis=0)
+    return [graph.reshape(flat, shape), step, zero]
 
 
 def _int4_product(graph: Graph, x: Value, projection: Projection) -> Value:

@@ -13,7 +13,7 @@ from onnx_ir.passes import common as passes
 from attn_export.formats.model_file import WEIGHTS_SUFFIX
 from attn_export.formats.ordering import depth_first
 from attn_export.quantize.plan import Stored
-from attn_export.quantize.saturation import can_saturate
+from attn_export.quantize.rounding import can_saturate
 
 IR_VERSION, OPSET, MICROSOFT = 8, 17, "com.microsoft"  # what onnxruntime 1.16 and later load
 Value: TypeAlias = ir.Value

@@ -8,7 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from attn_export.formats.model_file import ModelFile, Operator, Value
-from attn_export.quantize.saturation import can_saturate
+from attn_export.quantize.rounding import can_saturate
 
 QUANTIZATION_KEY = "quantization:"  # metadata: an int8 input's or output's "scale zero_point"
 

@@ -57,7 +57,9 @@ def _operator_traps(model: ModelFile, operator: Operator) -> Iterator[Trap]:
             CAUTION, _ORT, "dynamic int8 has one scale for the whole batch, so a loud row disturbs the others"
         )
     elif kind == "MatMulNBits":
-        yield Trap(CAUTION, _ORT, "MatMulNBits computes in float on Cortex-A53 and A72")
+        yield Trap(
+            CAUTION, _ORT, "MatMulNBits needs release 1.17, and computes in float on Cortex-A53 and A72"
+        )
     elif kind == "SkipLayerNormalization":
         yield Trap(
             CAUTION, _ORT, "SkipLayerNormalization loses accuracy on inputs with a large mean before 1.32"

@@ -14,7 +14,7 @@ from attn_export.formats.onnx.dialect import OnnxDialect
 from attn_export.formats.onnx.freezing import frozen
 from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, serialize, tidied
 from attn_export.formats.onnx.selecting import handlers
-from attn_export.formats.stand_ins import STAND_IN, Spelling, unconvertible
+from attn_export.formats.stand_ins import STAND_INS, traced_lengths, unconvertible
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
@@ -29,12 +29,12 @@ def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
         [_declare(spec, signature) for spec in side] for side in (signature.inputs, signature.outputs)
     )
     branches = {}
-    for lengths in signature.graphs:
+    for lengths in traced_lengths(signature):
         converted = _run_converter(trace(forward, signature, lengths))
         foreign = {node.op_type for node in converted.all_nodes() if not _is_known(node)}
         if foreign:
             raise unconvertible(survey.original, foreign, "has no ONNX operator")
-        _fill_stand_ins(converted, dialect.spellings)
+        _fill_stand_ins(converted, dialect)
         _connect(converted, inputs, signature, lengths)
         branches[lengths] = tidied(converted).graph
 
@@ -50,7 +50,7 @@ def _run_converter(function: Any) -> ir.Graph:
             **frozen(function),
             opset=OPSET,
             custom_op_handlers=handlers(),
-            custom_ops={STAND_IN: "attn_export"},
+            custom_ops=dict.fromkeys(STAND_INS, "attn_export"),
         )
     except Exception as error:  # tf2onnx has no error type of its own
         raise AttnError(f"tf2onnx refused the model: {first_line(error)}.") from error
@@ -64,16 +64,17 @@ def _run_converter(function: Any) -> ir.Graph:
 
 
 def _is_known(node: ir.Node) -> bool:
-    return node.op_type in (STAND_IN, "Erfc") or onnx.defs.has(node.op_type, OPSET)
+    return node.op_type in (*STAND_INS, "Erfc") or onnx.defs.has(node.op_type, OPSET)
 
 
-def _fill_stand_ins(converted: ir.Graph, spellings: Sequence[Spelling]) -> None:
+def _fill_stand_ins(converted: ir.Graph, dialect: OnnxDialect) -> None:
     for node in list(converted.all_nodes()):
         graph = Graph(node.graph)
-        if node.op_type == STAND_IN:
-            result = spellings[int(node.attributes["target_name"].value)](graph, *node.inputs)
+        if node.op_type in STAND_INS:
+            number = int(node.attributes[STAND_INS[node.op_type]].value)
+            result = dialect.spellings[number](graph, *node.inputs)
             if node.inputs:  # shape inference does not know onnxruntime's own operators
-                result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(node.attributes["shape"].as_ints())
+                result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(dialect.shapes[number])
         elif node.op_type == "Erfc":  # exact GELU; tf2onnx leaves it in, though ONNX has no such operator
             result = graph.node("Sub", graph.constant(np.float32(1)), graph.node("Erf", *node.inputs))
         else:
@@ -91,7 +92,9 @@ def _connect(converted: ir.Graph, inputs: Sequence[Value], signature: Signature,
     graph.set_outputs(results, results)
     converted.inputs.clear()
     for index, (spec, given) in enumerate(zip(signature.inputs, inputs, strict=True)):
-        if signature.graphs[1:]:  # fixes the shapes for the optimizer, and refuses any other length
+        if (
+            signature.graphs[1:] and not signature.is_free
+        ):  # fixes the shapes for the optimizer, and refuses any other length
             given = graph.reshape(given, signature.shape(spec, signature.batch, lengths))
         if input_key(index) in own:
             own[input_key(index)].replace_all_uses_with(given)
@@ -124,6 +127,8 @@ def _choose(signature: Signature, inputs: Sequence[Value], branches: dict[Length
 
 
 def _declare(spec: TensorSpec, signature: Signature) -> Value:
-    fixed: dict[Any, int] = {axis.name: axis.lengths[0] for axis in signature.axes if not axis.lengths[1:]}
+    fixed: dict[Any, int] = {
+        axis.name: axis.lengths[0] for axis in signature.axes if not (axis.lengths[1:] or axis.is_free)
+    }
     sizes = fixed | {BATCH: signature.batch}
     return declared(spec.name, spec.dtype, [sizes.get(size, size) for size in spec.shape])

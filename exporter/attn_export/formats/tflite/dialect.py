@@ -8,8 +8,9 @@ from ai_edge_litert import schema_py_generated as schema
 from attn_export.formats.stand_ins import StandInDialect
 from attn_export.formats.tflite.graph import Graph
 from attn_export.model.original import Tensor
+from attn_export.model.scores import reshaped
 from attn_export.quantize.plan import Projection, Stored, Window
-from attn_export.sites.dialect import Dialect
+from attn_export.sites.dialect import windows_of
 from attn_runtime.arrays import Array
 
 
@@ -40,16 +41,30 @@ class TFLiteDialect(StandInDialect):
                 "FullyConnectedOptions",
             )
 
-        return tf.reshape(self.stand_in(spell, [flat], shape), [*x.shape[:-1], outputs])
+        return reshaped(self.stand_in(spell, [flat], shape), [*x.shape[:-1], outputs])
 
     def convolve(self, x: Tensor, projection: Projection, window: Window) -> Tensor:
-        shape = Dialect().convolve(x, projection, window).shape  # traced for its shape, then unused
         stored = projection.weights
+        if stored.scales is not None and not projection.one_scale:
+            return super().convolve(x, projection, window)
+        shape = [
+            *windows_of(x, window).shape[:3],
+            stored.values.shape[1],
+        ]  # traced for its shape, then unused
 
         def spell(graph: Graph, source: int) -> int:
-            weights = _as_floats(graph, stored, stored.values.T.reshape(shape[-1], *window.size, -1))
+            kernel, is_float = stored.values.T.reshape(shape[-1], *window.size, -1), stored.scales is None
+            weights = (
+                _as_floats(graph, stored, kernel)
+                if is_float
+                else graph.constant(kernel, stored.site, stored.scales)
+            )
             return _convolution(
-                graph, 1, [source, weights, graph.constant(projection.bias)], graph.tensor(shape), window
+                graph,
+                1 if is_float else 5,
+                [source, weights, graph.constant(projection.bias)],
+                graph.tensor(shape),
+                window,
             )
 
         return self.stand_in(spell, [x], shape)
@@ -66,8 +81,7 @@ def _as_floats(graph: Graph, stored: Stored, outputs_first: Array) -> int:
     tensor = graph.constant(outputs_first, stored.site, stored.scales)
     if outputs_first.dtype == "float32":
         return tensor
-    version = 3 if stored.scales is None else 5
-    return graph.operator("DEQUANTIZE", version, [tensor], graph.tensor(outputs_first.shape))
+    return graph.operator("DEQUANTIZE", 3, [tensor], graph.tensor(outputs_first.shape))
 
 
 def _convolution(graph: Graph, version: int, inputs: list[int], output: int, window: Window) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -25,11 +26,11 @@ class Graph:
         return [int(size) for size in self.subgraph.tensors[tensor].shape]
 
     def tensor(
-        self, shape: Sequence[int], dtype: str = "float32", scales: Any = None, zero_point: int = 0
+        self, shape: Sequence[int | None], dtype: str = "float32", scales: Any = None, zero_point: int = 0
     ) -> int:
         """`scales` is one number, or one for each index of the first axis."""
         tensor = schema.TensorT()
-        tensor.shape, tensor.type = list(shape), getattr(schema.TensorType, dtype.upper())
+        tensor.shape, tensor.type = [size or 1 for size in shape], getattr(schema.TensorType, dtype.upper())
         if scales is not None:
             tensor.quantization = schema.QuantizationParametersT()
             tensor.quantization.scale = np.atleast_1d(scales).astype(np.float32)
@@ -83,8 +84,38 @@ class _Pool:
         return self._indices[key]
 
 
+class _Shared:
+    """A table that is written once, however many graphs or unrolled steps hold an equal one."""
+
+    def __init__(self, table: Any, written: dict[Any, int]) -> None:
+        self._table, self._written = table, written
+
+    def Pack(self, builder: Any) -> int:
+        key = _contents(self._table)
+        if key not in self._written:
+            self._written[key] = self._table.Pack(builder)
+        return self._written[key]
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, list):
+        return tuple(map(_contents, value))
+    return (type(value), *map(_contents, vars(value).values())) if hasattr(value, "__dict__") else value
+
+
+def _sharing(subgraph: Any, written: dict[Any, int]) -> Any:
+    shared = copy.copy(subgraph)
+    shared.tensors = [_Shared(tensor, written) for tensor in subgraph.tensors]
+    shared.operators = list(map(copy.copy, subgraph.operators))
+    for operator in shared.operators:
+        operator.builtinOptions = operator.builtinOptions and _Shared(operator.builtinOptions, written)
+    return shared
+
+
 def serialize(model: Any) -> bytes:
-    """Write the model with each buffer and operator code once, and nothing that is unused."""
+    """Write the model with each buffer, tensor and operator code once, and nothing that is unused."""
     buffers, codes = _Pool(), _Pool()
     buffers.add(None, schema.BufferT())  # by convention buffer 0 is empty
     for subgraph in model.subgraphs:
@@ -100,5 +131,8 @@ def serialize(model: Any) -> bytes:
     model.buffers, model.operatorCodes = buffers.items, codes.items
     model.metadataBuffer, model.description = None, "attn-export"
     builder = flatbuffers.Builder(sum(len(buffer.data) for buffer in buffers.items[1:]) + (1 << 20))
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    written: dict[Any, int] = {}
+    shared = copy.copy(model)
+    shared.subgraphs = [_sharing(subgraph, written) for subgraph in model.subgraphs]
+    builder.Finish(shared.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())

@@ -11,10 +11,11 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from attn_export.formats.ordering import depth_first
-from attn_export.formats.stand_ins import STAND_IN, Spelling, unconvertible
+from attn_export.formats.stand_ins import STAND_INS, Spelling, traced_lengths, unconvertible
 from attn_export.formats.tflite.broadcasts import narrow_broadcasts
 from attn_export.formats.tflite.dialect import HalfDialect, TFLiteDialect
 from attn_export.formats.tflite.graph import Graph, serialize
+from attn_export.formats.tflite.lengths import fix_lengths
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
@@ -27,16 +28,19 @@ def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
     forward = survey.lowered(plan, dialect)
     # The converter orders graphs by name. The longest goes first, where bare interpreters look.
     graphs = signature.graphs[::-1]
-    functions = [trace(forward, signature, one, f"graph_{index:03}") for index, one in enumerate(graphs)]
+    traced = traced_lengths(signature)[::-1]
+    functions = [trace(forward, signature, one, f"graph_{index:03}") for index, one in enumerate(traced)]
     model = schema.ModelT.InitFromPackedBuf(_run_converter(functions))
 
-    foreign = {code.customCode.decode() for code in model.operatorCodes if code.customCode} - {STAND_IN}
+    foreign = {code.customCode.decode() for code in model.operatorCodes if code.customCode} - set(STAND_INS)
     if foreign:
         raise unconvertible(survey.original, foreign, "needs a Flex operator that a Pi's runtimes lack")
     for subgraph in model.subgraphs:
         _fill_stand_ins(Graph(model, subgraph), dialect.spellings)
         narrow_broadcasts(Graph(model, subgraph))
         _reorder(subgraph)
+    if signature.is_free:
+        fix_lengths(model, signature, graphs)
     for definition, lengths in zip(model.signatureDefs, graphs, strict=True):
         _restore_names(definition, model.subgraphs[definition.subgraphIndex], signature, lengths)
     model.metadata = _allow_half_arithmetic(model) if half_arithmetic else None
@@ -67,10 +71,11 @@ def _fill_stand_ins(graph: Graph, spellings: Sequence[Spelling]) -> None:
     for tensor in subgraph.tensors:
         tensor.name = None  # they hold counters that differ from run to run, and take room
     for operator in operators:
-        if not graph.model.operatorCodes[operator.opcodeIndex].customCode:
+        custom = graph.model.operatorCodes[operator.opcodeIndex].customCode
+        if not custom:
             subgraph.operators.append(operator)
             continue
-        spell = spellings[int(flexbuffers.Loads(bytes(operator.customOptions))["target_name"])]
+        spell = spellings[int(flexbuffers.Loads(bytes(operator.customOptions))[STAND_INS[custom.decode()]])]
         result = spell(graph, *([] if operator.inputs is None else map(int, operator.inputs)))
         # A spelling makes its result last. Move it into the slot that its readers already name.
         slot = int(operator.outputs[0])

@@ -65,9 +65,12 @@ def _balanced(plan: Plan, path: str, heads: Heads) -> Plan:
         bias = np.hstack([_times_blocks(parts[letter].bias, bases[letter]) for letter in letters])
         changed[name] = replace(plan.projections[name].with_kernel(kernel), bias=bias)
     context = _times_blocks(_times_blocks(context, for_value).T, for_value)
+    sample = output.moments.sample
+    if sample:
+        sample = replace(sample, deviations=_times_blocks(output.moments.mean + sample.deviations, for_value))
     changed[heads.output] = replace(
         output.with_kernel(_times_blocks(output.kernel.T, for_output).T),
-        moments=Moments(np.zeros(len(context), np.float32), context),
+        moments=Moments(np.zeros(len(context), np.float32), context, sample=sample),
         is_balanced=True,
     )
     zero_context = _times_blocks(heads.zero_context, for_value)

@@ -26,7 +26,7 @@ def centred_on(projection: Projection, centre: Array) -> Projection:
 
 def _centred(projection: Projection) -> Projection:
     moments, kernel = projection.moments, projection.kernel
-    if not moments.is_measured:
+    if not moments.is_measured or projection.window or projection.is_balanced:
         return projection
     variance = np.diag(moments.covariance)
     # In whole steps of about a deviation, which is close enough, and tells nothing of any one sample.

@@ -13,7 +13,11 @@ BUDGET = "kept in float to reach the threshold"
 
 def keep_floats(plan: Plan, recipe: Recipe) -> Plan:
     # One feature near 1000 beside others near 1 would take all of int8's range.
-    unknown = (name for name in sorted(plan.wiring.raw) if not plan.projections[name].moments.is_measured)
+    unknown = (
+        name
+        for name, one in plan.projections.items()
+        if name in plan.wiring.raw and not one.moments.is_measured
+    )
     asked = {} if recipe.is_quantized else dict.fromkeys(plan.names, f"the precision is {recipe.precision}")
     return replace(
         plan, floats=asked | dict.fromkeys(recipe.float_sites, BUDGET) | dict.fromkeys(unknown, RAW)

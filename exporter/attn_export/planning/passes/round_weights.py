@@ -20,19 +20,22 @@ def _halved(stored: Stored) -> Stored:
 
 
 def _rounded(projection: Projection, recipe: Recipe) -> Stored:
-    if projection.window:
-        return round_storage(projection.weights, 8)
     second, block = projection.moments.second, projection.rotation
     if projection.gain is not None:
         second *= np.outer(projection.gain, projection.gain)
     if block > 1:
         second = rotate_rows(rotate_rows(np.pad(second, (0, -len(second) % block)), block).T, block)
-    return round_kernel(projection.weights, second, recipe.bits, recipe.limit_pairs)
+    return round_kernel(
+        projection.weights,
+        second,
+        8 if projection.window or projection.is_table else recipe.bits,
+        recipe.limit_pairs,
+    )
 
 
 def round_weights(plan: Plan, recipe: Recipe) -> Plan:
     if recipe.precision == "fp16":
-        weights = {name: _halved(one.weights) for name, one in plan.projections.items()}
+        weights = {name: _halved(one.weights) for name, one in plan.projections.items() if not one.is_table}
         # TFLite cannot gather from fp16; int16 takes the same room.
         tables = {name: round_storage(table, 16) for name, table in plan.tables.items()}
     else:

@@ -44,7 +44,7 @@ class AttentionSite(Site):
             calls = [bind(*use.args, **use.kwargs) for use in uses]
         inputs = [call.inputs for call in calls if call]
         if len(inputs) < len(calls):
-            return "it attends over several axes, or takes inputs that only its own code understands"
+            return "it takes masks or inputs that only its own code understands"
         # Neighbours among q, k and v share one projection if every call gives them the same tensor.
         runs = groupby("qkv", key=lambda letter: [id(tensors[letter]) for tensors in inputs])
         groups = tuple("".join(letters) for _, letters in runs)
@@ -59,15 +59,33 @@ class AttentionSite(Site):
         assert call is not None, "the survey accepted every call of this layer"
         return call
 
+    def masks_tokens(self, use: Use) -> bool:
+        with use.first_input.graph.as_default():
+            call = self.call_of(*use.args, **use.kwargs)
+        return call.mask.causal or any(
+            one is not None for one in (call.mask.keys, call.mask.pairs, call.real_queries)
+        )
+
     def reads(self, use: Use) -> Iterator[Read]:
         with use.first_input.graph.as_default():
             given, parts = self.call_of(*use.args, **use.kwargs).inputs, self.weights.parts
         for group, name in zip(self.groups, self.names, strict=False):
             x = given[group[0]]
-            yield Read(name, x, math.prod(x.shape) * sum(parts[letter].outputs for letter in group))
+            yield Read(
+                name,
+                x,
+                math.prod(x.shape) * sum(parts[letter].outputs for letter in group),
+                is_one_token=x.shape[1] == 1,
+            )
         # The context is a weighted sum of the values, so it is in their units.
         tokens = math.prod(given["q"].shape[:-1])
-        yield Read(self.names[-1], given["v"], tokens * self.weights.output.kernel.size, is_direct=False)
+        yield Read(
+            self.names[-1],
+            given["v"],
+            tokens * self.weights.output.kernel.size,
+            False,
+            given["q"].shape[1] == 1,
+        )
 
     def observe(self, observer: Observer, *args: Any, **kwargs: Any) -> None:
         # Error in a token that every query attends to, such as [SEP], costs far more than in others.

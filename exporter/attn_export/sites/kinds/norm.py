@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from attn_export.model.original import Tensor
 from attn_export.model.tracing import Recording
@@ -43,7 +42,4 @@ class NormSite(Site):
         )
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:
-        norm = plan.norms[self.path]
-        centred = inputs - tf.reduce_mean(inputs, -1, keepdims=True)
-        variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
-        return centred * tf.math.rsqrt(variance + self.layer.epsilon) * norm.gamma + norm.beta
+        return dialect.normalize(inputs, plan.norms[self.path], self.layer.epsilon)

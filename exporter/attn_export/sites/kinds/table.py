@@ -1,21 +1,24 @@
-"""Embedding tables."""
+"""Embedding tables, and those that also make a language model's logits."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from attn_export.model.keras_private import set_keras_mask
 from attn_export.model.original import Tensor
-from attn_export.model.tracing import Recording
-from attn_export.quantize.plan import Plan, Stored
+from attn_export.model.tracing import Recording, Use
+from attn_export.quantize.plan import Plan, Projection, Stored
 from attn_export.quantize.statistics import Moments
+from attn_export.quantize.weights import Linear
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.site import Site, objection
+from attn_export.sites.site import Read, Site, objection
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,54 @@ class TableSite(Site):
             return None
         if len(recording.readers_of(layer.weights[0])) > 1:  # it would be in the file twice
             return "another layer reads its table too"
-        return objection(layer, keras.layers.Embedding) or cls(path, layer)
+        if not isinstance(layer, keras.layers.ReversibleEmbedding):
+            return objection(layer, keras.layers.Embedding) or cls(path, layer)
+        is_reversed = any(map(_is_reversed, recording.uses[path]))
+        kind = ReversibleSite if is_reversed else cls
+        return objection(layer, keras.layers.ReversibleEmbedding) or kind(path, layer)
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         return Plan(tables={self.path: Stored(self.path, np.asarray(self.layer.embeddings).T)})
 
-    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor) -> Tensor:
-        return dialect.look_up(tf.cast(inputs, tf.int32), plan.tables[self.path])
+    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, reverse: bool = False) -> Tensor:
+        ids, tied = tf.cast(inputs, tf.int32), plan.projections.get(self.path)
+        rows = dialect.look_up_columns(ids, tied) if tied else dialect.look_up(ids, plan.tables[self.path])
+        if self.layer.mask_zero:  # a reversible table sets the mask itself
+            set_keras_mask(rows, tf.not_equal(ids, 0))
+        return rows
+
+    def masks_tokens(self, use: Use) -> bool | None:
+        return True if self.layer.mask_zero else None
+
+
+def _is_reversed(use: Use) -> bool:
+    return bool(use.kwargs.get("reverse") or any(use.args[1:]))
+
+
+@dataclass(frozen=True)
+class ReversibleSite(TableSite):
+    """Called with `reverse=True`, it projects onto the vocabulary. Tied weights are stored once."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.path,) if self.layer.tie_weights else (self.path, f"{self.path}/reverse")
+
+    def reads(self, use: Use) -> Iterator[Read]:
+        if _is_reversed(use):
+            yield Read(
+                self.names[-1], use.first_input, math.prod(use.first_input.shape) * self.layer.input_dim
+            )
+
+    def draft(self, seen: Mapping[str, Moments]) -> Plan:
+        name, is_tied = self.names[-1], self.layer.tie_weights
+        kernel = np.asarray(self.layer.embeddings).T if is_tied else self.layer.reverse_embeddings
+        head = replace(
+            Projection.of(name, Linear.of(kernel, None), seen), is_balanced=is_tied, is_table=is_tied
+        )
+        return Plan({name: head}, tables={} if is_tied else super().draft(seen).tables)
+
+    def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, reverse: bool = False) -> Tensor:
+        if not reverse:
+            return super().run(plan, dialect, inputs)
+        logits, cap = dialect.project(inputs, plan.projections[self.names[-1]]), self.layer.logit_soft_cap
+        return logits if cap is None else tf.tanh(logits / cap) * cap

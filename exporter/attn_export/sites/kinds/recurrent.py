@@ -1,0 +1,139 @@
+"""LSTM and GRU. One product serves the inputs of all steps, and short sequences are unrolled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from attn_export.model.original import Tensor
+from attn_export.model.tracing import Recording, Use
+from attn_export.quantize.plan import Plan, Projection
+from attn_export.quantize.statistics import Moments
+from attn_export.quantize.weights import Linear
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.site import Observer, Read, Site, objection, real_rows
+
+_STOCK = (keras.layers.LSTM, keras.layers.GRU)
+MAX_UNROLLED_STEPS = 256
+MAX_UNROLLED_WEIGHTS = 16 << 20  # an interpreter packs the recurrent kernel again for every unrolled step
+
+
+class _StateSpy(Dialect):
+    def __init__(self) -> None:
+        self.states: list[Tensor] = []
+
+    def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
+        if projection.is_balanced:
+            self.states.append(x)
+        return super().project(x, projection, keep)
+
+
+@dataclass(frozen=True)
+class RecurrentSite(Site):
+    @classmethod
+    def claim(cls, path: str, layer: Any, recording: Recording) -> Site | str | None:
+        stock = next((one for one in _STOCK if isinstance(layer, one)), None)
+        if stock is None:
+            return None
+        if stock is keras.layers.GRU and not layer.reset_after:
+            return "it has reset_after=False"
+        return objection(layer, stock) or cls(path, layer)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (f"{self.path}/input", f"{self.path}/recurrent")
+
+    def masks_tokens(self, use: Use) -> bool:
+        return True  # a step never sees a later one
+
+    def reads(self, use: Use) -> Iterator[Read]:
+        x, cell = use.first_input, self.layer.cell
+        steps = math.prod(x.shape[:2])
+        yield Read(self.names[0], x, steps * math.prod(cell.kernel.shape))
+        work = steps * math.prod(cell.recurrent_kernel.shape)
+        yield Read(self.names[1], keras.tree.flatten(use.result)[0], work, is_direct=False, is_one_token=True)
+
+    def observe(
+        self,
+        observer: Observer,
+        sequences: Tensor,
+        initial_state: Any = None,
+        mask: Any = None,
+        training: Any = None,
+    ) -> None:
+        observer.add(self.names[0], real_rows(sequences, keras.tree.flatten(mask)[0], observer.mask))
+        spy = _StateSpy()
+        self.run(self.draft({}), spy, sequences, initial_state, mask)
+        observer.add(self.names[1], np.concatenate(spy.states))
+
+    def draft(self, seen: Mapping[str, Moments]) -> Plan:
+        cell, (given, recurrent) = self.layer.cell, self.names
+        biases = [None] if cell.bias is None else np.atleast_2d(cell.bias)  # a GRU has one for each kernel
+        state = Projection.of(
+            recurrent, Linear.of(cell.recurrent_kernel, biases[1] if len(biases) > 1 else None), seen
+        )
+        # The state lies within -1 and 1, so it has no loud channels to deal with.
+        return Plan(
+            {
+                given: Projection.of(given, Linear.of(cell.kernel, biases[0]), seen),
+                recurrent: replace(state, is_balanced=True),
+            }
+        )
+
+    def _next(self, given: Tensor, fed_back: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        """The states after one step; the first is also the output."""
+        squash, gate, units = self.layer.activation, self.layer.recurrent_activation, self.layer.units
+        if len(states) == 2:
+            summed = given + fed_back
+            entry, forget, _, exit = tf.split(gate(summed), 4, -1)
+            memory = forget * states[1] + entry * squash(summed[:, 2 * units : 3 * units])
+            return [exit * squash(memory), memory]
+        update, reset = tf.split(gate(given[:, : 2 * units] + fed_back[:, : 2 * units]), 2, -1)
+        candidate = squash(given[:, 2 * units :] + reset * fed_back[:, 2 * units :])
+        return [candidate + update * (states[0] - candidate)]
+
+    def run(
+        self,
+        plan: Plan,
+        dialect: Dialect,
+        sequences: Tensor,
+        initial_state: Any = None,
+        mask: Any = None,
+        training: Any = None,
+    ) -> Any:
+        layer, (batch, steps, _) = self.layer, sequences.shape
+        inputs, recurrent = (plan.projections[name] for name in self.names)
+        zeros, mask = tf.zeros([batch, layer.units]), keras.tree.flatten(mask)[0]
+        count = 2 if isinstance(layer, keras.layers.LSTM) else 1
+        start = [zeros] * count if initial_state is None else keras.tree.flatten(initial_state)
+        by_step = [tf.transpose(dialect.project(sequences, inputs), [1, 0, 2])]
+        by_step += [] if mask is None else [tf.transpose(tf.cast(mask, tf.float32))[..., None]]
+        by_step = [tf.reverse(one, [0]) for one in by_step] if layer.go_backwards else by_step
+
+        def step(before: list[Tensor], now: Sequence[Tensor]) -> list[Tensor]:  # the output, then the states
+            after = self._next(now[0], dialect.project(before[1], recurrent), before[1:])
+            if mask is None:
+                return [after[0], *after]
+            kept = [zeros if layer.zero_output_for_mask else before[0], *before[1:]]
+            return [old + now[1] * (new - old) for old, new in zip(kept, [after[0], *after], strict=True)]
+
+        last = [zeros, *start]
+        if steps <= MAX_UNROLLED_STEPS and steps * recurrent.kernel.size <= MAX_UNROLLED_WEIGHTS:
+            each = []
+            for now in zip(
+                *(tf.split(tf.reshape(one, [steps * batch, -1]), steps) for one in by_step), strict=True
+            ):
+                last = step(last, now)
+                each.append(last[0])
+            outputs = tf.reshape(tf.concat(each, 1), [batch, steps, layer.units])
+        else:
+            scanned = tf.scan(step, by_step, last)
+            outputs, last = tf.transpose(scanned[0], [1, 0, 2]), [one[-1] for one in scanned]
+        result = outputs if layer.return_sequences else last[0]
+        return (result, *last[1:]) if layer.return_state else result
