@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from attn_runtime.device import system
-from benchmarks import costs, plot, suites, tables
+from benchmarks import costs, plot, suites, tables, tasks, zoo
 from benchmarks.tables import Row, markdown
 from benchmarks.workloads import BUILD, DEFAULT
 
@@ -18,6 +18,10 @@ _CONTESTS = (
     suites.lengths,
     suites.precisions,
     suites.encoder,
+    suites.lists,
+    suites.keras_models,
+    tasks.tasks,
+    zoo.zoo,
     suites.instructions,
 )
 SUITES: dict[str, Callable[[], list[Row]]] = {
@@ -47,6 +51,8 @@ def _tables(name: str) -> Iterator[str]:
         )
     if name in ("layers", "others", "lengths"):
         yield markdown(tables.against_stock(rows))
+    elif name == "keras_models":
+        yield markdown(tables.against_dynamic(rows))
     elif name == "precisions":
         yield markdown(tables.averaged(rows), ["runtime", "file", "snr_db", "ms_1", "mb"])
     elif name == "encoder":

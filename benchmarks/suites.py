@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import shutil
+import subprocess
 import sys
 
 import keras
 
-from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME
+from attn_runtime.interpreters.runtimes import FOR_FORMAT, LITERT, ONNXRUNTIME
 from benchmarks import arm, peers
 from benchmarks.contest import Row, contest, ours, stock
 from benchmarks.workloads import DEFAULT, ENCODER, KERAS, LENGTHS, OTHERS, SIX, Workload
@@ -58,9 +60,20 @@ def precisions() -> list[Row]:
 
 
 def encoder() -> list[Row]:
-    names = ["TFLite float", "TFLite dynamic", "TFLite full int8", "litert-quantizer Hadamard", *_PUBLISHED]
-    finer = ours(ENCODER, "ours, 7 lengths", ["onnx"], seq_len=[16, 24, 32, 40, 48, 64, 128])
-    return contest(ENCODER, ours(ENCODER) + finer + stock(ENCODER, names), _CURRENT)
+    names = ["TFLite float", "TFLite dynamic", "published float", "published int8"]
+    return contest(ENCODER, ours(ENCODER) + stock(ENCODER, names))
+
+
+def lists() -> list[Row]:
+    mine, (published,) = ours(ENCODER), stock(ENCODER, ["published int8"])
+    jobs = [(entry, FOR_FORMAT[entry.format][0], "as they come") for entry in mine]
+    jobs += [(published, ONNXRUNTIME, order) for order in ("as they come", "sorted")]
+    rows = []
+    for entry, runtime, order in jobs:
+        words = (sys.executable, "-m", "benchmarks.lists", entry.path, runtime, mine[0].path, order)
+        printed = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True).stdout
+        rows.append({"runtime": runtime, "file": entry.name, "order": order, **json.loads(printed)})
+    return rows
 
 
 def instructions() -> list[Row]:

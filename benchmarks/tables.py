@@ -109,3 +109,27 @@ def with_share_of_peak(rows: Iterable[Row], peak: Sequence[Row], side: int) -> l
         ideal = 4 * 128 * width**2 / rates[is_float] + 2 * 128**2 * width / rates[True]
         result.append(row | ({"share_of_peak": ideal / row["ms_1"]} if "ms_1" in row else {}))
     return result
+
+
+def against_dynamic(rows: Iterable[Row]) -> list[Row]:
+    """Whole models against stock dynamic int8, and last the geometric mean of each interpreter's times."""
+    result = []
+    for (runtime,), own in grouped(rows, "runtime").items():
+        ratios = []
+        for (workload,), (mine, theirs) in grouped(own, "workload").items():
+            row = {"runtime": runtime, "model": workload, "ms_1": mine["ms_1"], "snr_db": mine["snr_db"]}
+            if "error" not in theirs:
+                ratios.append(mine["ms_1"] / theirs["ms_1"])
+                row |= {
+                    "dB over stock": f"{mine['snr_db'] - theirs['snr_db']:+.1f}",
+                    "size against stock": f"{mine['mb'] / theirs['mb']:.2f}x",
+                }
+            result.append(row | {"time against stock": theirs.get("error") or f"{ratios[-1]:.2f}x"})
+        result.append(
+            {
+                "runtime": runtime,
+                "model": "geometric mean",
+                "time against stock": f"{geometric_mean(ratios):.2f}x",
+            }
+        )
+    return result

@@ -35,6 +35,8 @@ def _runner(path: Path, runtime: str, threads: int, output: str) -> Runner:
         return lambda feed: model.run(feed)[output]
     interpreter = open_interpreter(runtime, path.read_bytes(), threads)
 
+    interpreter.prepare("serving_default", threads)
+
     def published(feed: Arrays) -> Array:
         wide = {name: array.astype(np.int64) for name, array in feed.items()}
         pooled = interpreter("", wide | {"token_type_ids": 0 * wide["input_ids"]})["last_hidden_state"].mean(

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from functools import partial
 
 import keras
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import attn_export
 from attn_export.boards.guest import check_emulated, guest_python
-from tests import stock_files, user_code
+from tests import int8_models, stock_files, user_code
 from tests.checkpoints import checkpoint, sentences
 from tests.conftest import ROOT, cli, run
 from tests.reference import normal, random_weights
@@ -20,6 +21,13 @@ pytestmark = pytest.mark.pi
 RUNTIMES = {"tflite": ["ai-edge-litert", "tflite-runtime"], "onnx": ["onnxruntime"]}
 BOTH_MASKS = {"padding_mask": True, "causal": True}
 DATA = {"calibration": normal(24, 10, 64)}
+
+
+def int8_kind(name, path):
+    model, x = int8_models.MODELS[name]()
+    return model, {"precision": "int8", "calibration": x}
+
+
 KINDS = {
     "float32": lambda path: (random_weights(), BOTH_MASKS),
     "fp16": lambda path: (random_weights(), BOTH_MASKS | {"precision": "fp16"}),
@@ -41,7 +49,8 @@ KINDS = {
     "float sites": lambda path: (random_weights(gain=2.5), {"precision": "int8", "min_snr": 34}),
     "tutorial classifier": lambda path: (user_code.tutorial_classifier(), {"precision": "int8"}),
     "implicit masks": lambda path: (user_code.masked_classifier(), {"precision": "int8", "seq_len": [8, 16]}),
-    "convolutions": lambda path: (user_code.image_model(), {"precision": "int8"}),
+    "image model": lambda path: (user_code.image_model(), {"precision": "int8"}),
+    **{name: partial(int8_kind, name) for name in int8_models.MODELS},
     "text encoder": lambda path: (
         checkpoint(path, "bert-mean"),
         {"precision": "int8", "calibration": sentences(30)},
