@@ -1,6 +1,7 @@
 """int8 wherever it counts, and what makes whole models fast. Speed itself is the benchmarks' business."""
 
 import threading
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -34,11 +35,11 @@ def worst_sample(model, deployed, x):
     )
 
 
-def planned(model, data, format="tflite"):
+def planned(model, data, format="tflite", **changes):
     options = Options(format, "int8")
     survey = take_survey(open_source(model, options, None))
     draft = draft_plan(survey, observe(survey, [{"x": one[None]} for one in data], 0))
-    return make_plan(draft, recipes_for(options, draft)[0])
+    return make_plan(draft, replace(recipes_for(options, draft)[0], **changes))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -109,7 +110,7 @@ def test_a_gain_folds_into_a_norm_only_if_nothing_else_reads_it(deploy):
     data = structured(32)
     for also_read in (False, True):
         one = model(also_read)
-        projection = planned(one, data).projections["y"]
+        projection = planned(one, data, time_price=0).projections["y"]
         assert (projection.gain is not None, projection.is_folded) == (True, not also_read)
         assert worst_sample(one, deploy(one, precision="int8", calibration=data), data[:4]) > 35
 

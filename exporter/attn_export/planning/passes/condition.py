@@ -17,7 +17,7 @@ from attn_export.quantize.statistics import Moments
 WIDE_INPUT = 2048  # such inputs follow an activation and are spiky, so they get twice the rotation
 # Measured times for one input value, in int8 multiply-adds.
 QUANTIZING, GAIN, ROTATION_OF_16, TOKEN_SCALES = 35, 35, 130, 130
-MAX_LOSS_DB = 3.0  # before error feedback, which then wins over 1 dB back
+MAX_LOSS_DB = 2.0
 
 
 def _fullest(projection: Projection, recipe: Recipe) -> Projection:
