@@ -5,6 +5,8 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
 from typing import Any
 from unittest import mock
@@ -18,7 +20,16 @@ from benchmarks.tables import Row
 from benchmarks.workloads import Workload
 
 RERANKER, VIT = "cross-encoder/ms-marco-MiniLM-L6-v2", "google/vit-base-patch16-224"
-QUERY, PASSAGES, ROUNDS = "how is an exception handled", 50, 7
+QUERY, PASSAGES, ROUNDS = "how is an exception handled", 50, 5
+
+
+@dataclass(frozen=True)
+class _Task(Workload):
+    items: Sequence[Any] = ()
+
+    @cached_property
+    def calibration(self) -> Any:
+        return self.items
 
 
 class _Timed:
@@ -50,9 +61,9 @@ class _Timed:
         self.outside.append(1 - self._inside / self.seconds[-1])
 
 
-def _race(workload: Workload, calibration: Sequence[Any], task: Callable[[Model], object]) -> list[Row]:
+def _race(workload: Workload, task: Callable[[Model], object]) -> list[Row]:
     entries = ours(workload, "float32", ["onnx"], precision="float32", calibration=None)
-    entries += ours(workload, "int8", calibration=calibration)
+    entries += ours(workload, "int8")
     racers = [_Timed(entry, task) for entry in entries]
     for _ in range(ROUNDS):  # in turns, so that all meet the same noise
         for racer in racers:
@@ -72,13 +83,12 @@ def _race(workload: Workload, calibration: Sequence[Any], task: Callable[[Model]
 
 def tasks() -> list[Row]:
     prose = sentences(longest=40)
-    passages = [" ".join(prose[start : start + 3]) for start in range(0, 3 * (PASSAGES + 48), 3)]
+    passages = [" ".join(prose[start : start + 3]) for start in range(0, 3 * (PASSAGES + 24), 3)]
     rows = _race(
-        Workload(f"rerank {PASSAGES} passages", RERANKER),
-        passages[PASSAGES:],
+        _Task(f"rerank {PASSAGES} passages", RERANKER, items=passages[PASSAGES:]),
         lambda model: model.rerank(QUERY, passages[:PASSAGES], truncate=True),
     )
     names = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "camera.png", "motorcycle_left.png")
     photos = [files("skimage") / "data" / name for name in names]
     jpeg = str(files("sklearn") / "datasets/images/china.jpg")  # 640 x 427
-    return rows + _race(Workload("classify a JPEG", VIT), photos, lambda model: model.classify([jpeg]))
+    return rows + _race(_Task("classify a JPEG", VIT, items=photos), lambda model: model.classify([jpeg]))
