@@ -18,7 +18,7 @@ from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.tasks import images, labels
 from tests.checkpoints import recorded
-from tests.conftest import runtime_cli
+from tests.conftest import assert_refused, cli, runtime_cli
 from tests.preprocessors import PICTURE_SIZES, PROCESSORS, picture, write_processor
 
 
@@ -179,3 +179,14 @@ def test_labels_for_each_kind_of_last_layer(units, activation, output, expected)
     assert labels.best(task, np.array([output])) == [(expected[0], pytest.approx(expected[1]))]
     with pytest.raises(AttnError, match="--labels has 3 names"):
         open_source(network, Options(labels=["a", "b", "c"]), None)
+
+
+def test_labels_and_the_pixel_range_as_flags(tmp_path):
+    keras_model().save(tmp_path / "a.keras")
+    (tmp_path / "names.txt").write_text("tabby, striped\r\nbee\r\ncow\r\n")
+    flags = ("--labels", tmp_path / "names.txt", "--pixel-range", "-1,1", "--out", tmp_path / "bundle")
+    process = cli("tflite", tmp_path / "a.keras", *flags)
+    assert "pip install ai-edge-litert pillow" in process.stdout, process.stderr
+    task = attn_runtime.load(tmp_path / "bundle").task
+    assert (task.labels, task.preprocessor.low) == (("tabby, striped", "bee", "cow"), (-1, -1, -1))
+    assert_refused(cli("tflite", tmp_path / "a.keras", "--labels", "a,,b"), "none of them empty")
