@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +18,52 @@ import attn_export
 import attn_runtime
 from attn_runtime import AttnError
 from attn_runtime.bundle.manifest import Manifest
+from attn_runtime.bundle.migration import from_version_1
+from attn_runtime.bundle.signature import Axis, Role, Signature, State, TensorSpec
 from tests.conftest import assert_refused, cli, contents, run, runtime_cli
 from tests.reference import normal
 
 SMALL = {"d_model": 32, "precision": "int8"}
-VERSION_1 = Path(__file__).parent / "bundles"
+RELEASED = Path(__file__).parent / "bundles"
 
 
-def test_version_1_bundles_still_open(format):
-    folder = VERSION_1 / f"v1-{format}"
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 1
-    assert attn_runtime.check(folder).passed
+@pytest.mark.parametrize("version", [1, 2])
+def test_bundles_of_each_format_version_open_whole(format, version, tmp_path):
+    folder = shutil.copytree(RELEASED / f"v{version}-{format}", tmp_path / "bundle")
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == version
+    result = attn_runtime.check(folder)
+    assert result.passed
+    assert min(result.drift_snr_db.values()) > 40  # it answers as it did when it was written
     assert attn_export.inspect(folder).sites == {"attention/qkv": "int8", "attention/out": "int8"}
+    signature = attn_runtime.load(folder).signature
+    assert (signature.lengths, signature.pads, signature.mask) == ((2, 4), True, "mask")
+    assert signature.output("attention_weights").role is Role.ATTENTION
+    assert attn_export.check_data(folder, normal(4, 3, 16)).passed
+
+
+def test_a_version_1_text_classifier_keeps_its_scoring_and_its_unicode_form():
+    fields = json.loads((RELEASED / "v1-onnx/manifest.json").read_text())
+    fields["files"]["tokenizer.json"] = "0"
+    fields["task"] = {
+        "kind": "classification",
+        "output": "output",
+        "labels": ["a", "b"],
+        "preprocessing": {"multi_label": True},
+    }
+    task = from_version_1(fields)["task"]
+    assert (task["scoring"], task["preprocessor"]["normal_form"]) == ("sigmoid", "NFC")
+
+
+def test_entry_points_axes_and_state_survive_the_manifest():
+    manifest = Manifest.from_json((RELEASED / "v2-onnx/manifest.json").read_bytes())
+    cache = TensorSpec("keys", "float32", ("batch", "past", 16))
+    axes = (Axis("new", (1, 8)), Axis("past", (64,), pads=True))
+    step = Signature(
+        (cache,), (replace(cache, name="new_keys"),), 1, axes, "step", (State("keys", "new_keys", "past"),)
+    )
+    read = Manifest.from_json(replace(manifest, entries=(*manifest.entries, step)).to_json().encode())
+    assert read.entries == (manifest.signature, step)
+    assert list(map(step.graph_name, step.graphs)) == ["step_1_64", "step_8_64"]
 
 
 def test_the_same_command_gives_the_same_bytes(tmp_path, format):
@@ -137,7 +172,7 @@ attn_export.export(d_model=32, precision="int8", out=sys.argv[1])
 
 
 def test_a_kill_at_each_stage_leaves_a_whole_bundle(tmp_path):
-    bundle = shutil.copytree(VERSION_1 / "v1-onnx", tmp_path / "out/bundle")
+    bundle = shutil.copytree(RELEASED / "v1-onnx", tmp_path / "out/bundle")
     (bundle / "mine.txt").write_text("mine")
     before = contents(bundle)
     stages = ["pipeline.calibrate", "pipeline.convert", "pipeline.verify", "bundle.publishing._flush"]

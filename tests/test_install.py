@@ -82,3 +82,15 @@ def test_the_readme_in_a_fresh_clone(tmp_path):
     assert "PASS  int8 on tflite-runtime, emulated Cortex-A72" in succeed(
         "bash", "-ec", script, cwd=tmp_path / "clone"
     )
+
+
+@pytest.mark.parametrize("release", ["1.17.3", "1.18.1", "1.21.1"])
+def test_older_onnxruntimes(export, tmp_path, release):
+    python = environment(tmp_path / "old", f"onnxruntime=={release}", "numpy<2") / "python"
+    for options in (
+        {"precision": "int8", "padding_mask": True, "attention_weights": False},
+        {"precision": "int4"},
+    ):
+        assert succeed(python, export(format="onnx", d_model=64, **options).bundle / "check.pyz").startswith(
+            "PASS"
+        )

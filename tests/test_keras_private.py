@@ -122,3 +122,11 @@ def test_every_function_has_a_contract_and_no_other_module_imports_private_api()
     modules = Path(attn_export.__file__).parent.rglob("*.py")
     importing = [one.name for one in modules if re.search(r"(from|import) keras\.src", one.read_text())]
     assert importing == ["keras_private.py"]
+
+
+def test_attention_axes():
+    x = keras.Input((3, 4, 8))
+    for given, axes in ((None, (1, 2)), (2, (2,)), (-2, (2,))):
+        layer = keras.layers.MultiHeadAttention(2, 4, attention_axes=given)
+        layer(x, x)
+        assert keras_private.attention_axes(layer) == axes

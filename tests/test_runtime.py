@@ -1,7 +1,9 @@
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import numpy as np
 import pytest
 
@@ -9,7 +11,8 @@ import attn_runtime
 from attn_runtime import AttnError
 from attn_runtime.commands import tuning
 from attn_runtime.device import system
-from tests.conftest import assert_refused, contents, run, runtime_cli
+from tests.conftest import OLD_PYTHON, ROOT, assert_refused, contents, needs_old_python, run, runtime_cli
+from tests.int8_models import several_axes
 from tests.reference import attention, normal, random_weights, snr
 
 X = normal(2, 10, 64)
@@ -150,3 +153,28 @@ def test_tune_picks_the_fastest_that_passes_on_this_device_only(export, format, 
     assert contents(bundle) == before
     monkeypatch.setattr(system, "describe", lambda: "another board")
     assert attn_runtime.load(bundle).variant.name == "int8"
+
+
+@needs_old_python
+def test_int4_says_which_onnxruntime_it_needs(export):
+    bundle = export(format="onnx", d_model=64, precision="int4").bundle
+    assert_refused(run(OLD_PYTHON, bundle / "check.pyz"), "needs onnxruntime 1.17 or later")
+
+
+@needs_old_python
+def test_the_manuals_bare_snippet_on_tflite_runtime(export, tmp_path):
+    model, x = several_axes()
+    export(
+        keras.Model(model.input, {"output": model.outputs[0]}),
+        precision="int8",
+        calibration=x,
+        out=tmp_path / "bundle",
+    )
+    snippet = re.search(
+        r"from ai_edge_litert.interpreter .*?(?=```)", (ROOT / "docs/python-api.md").read_text(), re.DOTALL
+    )[0]
+    script = "import numpy; x = numpy.ones((1, 3, 4, 32), 'float32')\n" + snippet.replace(
+        "ai_edge_litert", "tflite_runtime"
+    )
+    process = run(OLD_PYTHON, "-c", script, cwd=tmp_path)
+    assert (process.returncode, "XNNPACK" in process.stderr) == (0, True)

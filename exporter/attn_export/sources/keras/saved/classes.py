@@ -76,7 +76,7 @@ def import_keras_hub_if_used(contents: Contents, label: str) -> None:
             except ImportError as error:
                 raise AttnError(
                     f"{label} uses keras-hub's {entry['class_name']}, and that package does not import here "
-                    f"({first_line(error)}). Run `pip install 'attn-export[keras-hub]'`, which also picks a "
+                    f"({first_line(error)}). Run `pip install '.[keras-hub]'`, which also picks a "
                     "release of Keras that fits it."
                 ) from None
             return
