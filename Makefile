@@ -4,13 +4,13 @@ UV_VERSION := 0.14.0
 ARGS ?= tflite --int8
 
 UV := .venv-uv/bin/uv
-SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --extra hub
+SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --extra hub --extra images
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: export test test-pi test-hub test-install test-browser test-zoo examples lint bench setup clean
+.PHONY: export test test-slow test-pi test-hub test-install test-browser test-zoo examples lint bench setup clean
 
 export: setup
 	$(BIN)/attn-export $(ARGS)
@@ -18,16 +18,13 @@ export: setup
 test: setup .venv-tflite-runtime/ready
 	$(PYTEST) -n 2 -rs
 
-test-pi: setup
-	$(PYTEST) -n 2 -m pi
-
-test-hub test-install test-browser test-zoo: test-%: setup
-	$(PYTEST) -m $*
+test-slow test-zoo test-pi test-hub test-install test-browser: test-%: setup .venv-tflite-runtime/ready
+	$(PYTEST) -n 2 -rs -m $*
 
 examples: setup
 	$(BIN)/python examples/keras_classifier.py build/classifier
-	$(BIN)/attn-export onnx sentence-transformers/all-MiniLM-L6-v2 --int8 --calibration README.md --out build/minilm
-	$(BIN)/python examples/semantic_search.py build/minilm examples/sentences.txt "my board will not start"
+	$(BIN)/attn-export onnx sentence-transformers/all-MiniLM-L6-v2 --int8 --calibration examples/handbook.txt --out build/minilm
+	$(BIN)/python examples/semantic_search.py build/minilm examples/handbook.txt "my board will not start"
 
 lint: setup
 	$(BIN)/ruff check .

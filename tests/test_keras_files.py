@@ -141,7 +141,7 @@ def test_a_keras_hub_file_without_that_package(tmp_path, monkeypatch):
 
     keras.Sequential([keras.Input((10, 16)), Encoder(4)]).save(tmp_path / "m.keras")
     monkeypatch.setitem(sys.modules, "keras_hub", None)
-    with pytest.raises(AttnError, match=r"keras-hub's Encoder.*attn-export\[keras-hub\]"):
+    with pytest.raises(AttnError, match=r"keras-hub's Encoder.*'\.\[keras-hub\]'"):
         answer(tmp_path / "m.keras")
 
 

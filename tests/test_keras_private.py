@@ -129,4 +129,4 @@ def test_attention_axes():
     for given, axes in ((None, (1, 2)), (2, (2,)), (-2, (2,))):
         layer = keras.layers.MultiHeadAttention(2, 4, attention_axes=given)
         layer(x, x)
-        assert keras_private.attention_axes(layer) == axes
+        assert private.attention_axes(layer) == axes

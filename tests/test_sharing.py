@@ -11,7 +11,7 @@ import pytest
 
 import attn_export
 import attn_runtime
-from attn_export.bundle import publishing
+from attn_export.bundle.placing import publishing
 from attn_runtime import AttnError
 from attn_runtime.bundle import vectors
 from tests import user_code

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from attn_export.bundle import publishing
 from attn_export.bundle.assembly import assemble
-from attn_export.bundle.destination import destination_for
 from attn_export.bundle.draft import Candidate, draft_bundle
-from attn_export.bundle.provenance import origin_of
+from attn_export.bundle.placing import publishing
+from attn_export.bundle.placing.destination import destination_for
+from attn_export.bundle.placing.provenance import origin_of
 from attn_export.bundle.result import ExportResult, ParityError
 from attn_export.bundle.verification import chosen_files, verify
 from attn_export.data.reading import Data

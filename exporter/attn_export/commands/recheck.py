@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from attn_export.bundle.provenance import recorded_options, recorded_source
+from attn_export.bundle.placing.provenance import recorded_options, recorded_source
 from attn_export.data.reading import Data, open_data
 from attn_export.options import CustomObjects
 from attn_export.sources.naming import kind_of
@@ -66,7 +66,11 @@ def rebuilt(
                 _named_as(signature, original.signature, one)
                 for one in (original.forward, original.judge or original.forward)
             )
-            survey = take_survey(replace(original, signature=signature, forward=lowerable, judge=forward))
+            survey = take_survey(
+                replace(
+                    original, signature=signature, task=bundle.manifest.task, forward=lowerable, judge=forward
+                )
+            )
             cases = map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL])
             pairs = ((case, in_batches(survey.original, forward, case.inputs)) for case in cases)
             if compare(signature, bundle.manifest.task, pairs, SAME_ORIGINAL_DB, allowances={}).passed:

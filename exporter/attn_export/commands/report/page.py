@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from attn_export.bundle.destination import is_our_report
+from attn_export.bundle.placing.destination import is_our_report
 from attn_export.commands.report import figures, speed
 from attn_export.options import CustomObjects
 from attn_runtime import inputs

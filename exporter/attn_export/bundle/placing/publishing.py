@@ -15,8 +15,8 @@ from functools import reduce
 from operator import and_
 from pathlib import Path
 
-from attn_export.bundle.destination import WORKSPACE, Destination, our_files
-from attn_export.bundle.provenance import remember
+from attn_export.bundle.placing.destination import WORKSPACE, Destination, our_files
+from attn_export.bundle.placing.provenance import remember
 from attn_runtime.bundle.folder import Bundle
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attn_export.bundle.provenance import Origin, has_source
+from attn_export.bundle.placing.provenance import Origin, has_source
 from attn_export.options import Options
 from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES, Bundle
 from attn_runtime.bundle.manifest import CHECKER_FILE, MANIFEST_FILE, REPORT_FILE, TOKENIZER_FILE
