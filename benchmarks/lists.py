@@ -36,7 +36,7 @@ def _published(file: Path, bundle: str, is_sorted: bool) -> Callable[[list[str]]
                 row[: len(rows[index])] = rows[index]
             mask = (ids != 0).astype(np.int64)
             hidden = run("", {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
-            results[chosen] = (mask[:, None].astype(np.float32) @ hidden["last_hidden_state"])[:, 0]
+            results[chosen] = np.einsum("bt,btw->bw", mask.astype(np.float32), hidden["last_hidden_state"])
         return results / np.linalg.norm(results, axis=1, keepdims=True)
 
     return embed

@@ -52,6 +52,7 @@ class _Timed:
             self._inside += time.perf_counter() - start
             return outputs
 
+        vars(call)["prepare"] = interpreter.prepare
         return call
 
     def measure(self) -> None:

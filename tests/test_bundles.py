@@ -66,6 +66,7 @@ def test_entry_points_axes_and_state_survive_the_manifest():
     assert list(map(step.graph_name, step.graphs)) == ["step_1_64", "step_8_64"]
 
 
+@pytest.mark.slow
 def test_the_same_command_gives_the_same_bytes(tmp_path, format):
     np.save(tmp_path / "data.npy", normal(12, 8, 32))
     words = [
@@ -171,6 +172,7 @@ attn_export.export(d_model=32, precision="int8", out=sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_stage_leaves_a_whole_bundle(tmp_path):
     bundle = shutil.copytree(RELEASED / "v1-onnx", tmp_path / "out/bundle")
     (bundle / "mine.txt").write_text("mine")
@@ -189,6 +191,7 @@ def test_a_kill_at_each_stage_leaves_a_whole_bundle(tmp_path):
     assert list(bundle.parent.iterdir()) == [bundle]
 
 
+@pytest.mark.slow
 def test_two_exports_to_one_folder_at_once(tmp_path):
     command = [
         sys.executable,

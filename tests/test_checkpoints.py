@@ -35,6 +35,7 @@ def test_each_family_matches_transformers(tmp_path, name):
 @pytest.mark.parametrize(
     "name", ["bert-labels", "bert-max", "bert-tokens", "roberta", "mpnet-labels", "vit", "dinov2", "whisper"]
 )
+@pytest.mark.slow
 def test_each_kind_of_model_converts(deploy, tmp_path, format, name):
     lengths = 16 if "bert" in name or "mpnet" in name else None
     model = deploy(checkpoint(tmp_path, name), format=format, precision="int8", seq_len=lengths)

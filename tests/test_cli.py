@@ -108,6 +108,7 @@ def test_an_unproved_pi5_recipe_is_not_used(export, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.slow
 def test_no_command_opens_a_network_connection(tmp_path):
     np.save(tmp_path / "x.npy", normal(4, 10, 32))
     tool, light = f"{sys.executable} -m attn_export", f"{sys.executable} -m attn_runtime"

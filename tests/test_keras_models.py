@@ -102,7 +102,14 @@ def test_nested_sequential_models_and_constant_tokens(matches):
 
 
 def test_convolutions_and_einsum(matches):
-    assert len(matches(user_code.image_model(), normal(2, 12, 12, 16)).variant.sites) == 6
+    assert (
+        len(
+            matches(
+                user_code.image_model(), normal(2, 12, 12, 16), calibration=normal(16, 12, 12, 16, seed=2)
+            ).variant.sites
+        )
+        == 6
+    )
 
 
 def test_a_subclassed_model(matches):

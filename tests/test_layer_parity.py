@@ -52,6 +52,7 @@ def test_outputs_of_equal_size_keep_their_names(export, format, precision, least
 
 
 @pytest.mark.parametrize("length", [128, 600, 2048])
+@pytest.mark.slow
 def test_near_uniform_attention(deploy, format, length):
     weights, x = random_weights(32), normal(1, length, 32)
     weights["wq/kernel"] *= 0.02

@@ -89,7 +89,7 @@ def test_every_pass_before_rounding_leaves_the_function_as_it_is(heads, depth, f
 def test_calibration_costs_under_3_db_at_any_scale_or_offset(seed, offset, share, has_bias, is_attention):
     random = np.random.default_rng(seed)
     mean = (offset * random.normal(size=64) * (random.random(64) < share)).astype(np.float32)
-    data = structured(80, seed=seed) + mean
+    data = structured(304, seed=seed) + mean
     weights = random_weights(seed=seed, gain=0.7 / data.std())
     weights = {name: array * (has_bias or "bias" not in name) for name, array in weights.items()}
     if is_attention:
@@ -98,10 +98,13 @@ def test_calibration_costs_under_3_db_at_any_scale_or_offset(seed, offset, share
         keras.utils.set_random_seed(seed)
         survey = model_of(layers.Dense(128, bias_initializer="normal" if has_bias else "zeros"))
         survey = replace(survey, wiring=replace(survey.wiring, raw=frozenset()))  # so that both are int8
-    with_data, without, x = drafted(survey, data[32:]), drafted(survey), data[:32]
+    # Loud inputs make attention pick single keys, so the error is a count of flips, and needs many samples.
+    x, plans = data[48:], [make_plan(drafted(survey, given), INT8) for given in (data[:48], ())]
     for unlike in (x, x - x.mean((0, 1)), -x):
-        for scale in (1e-3, 1, 1e3):
-            assert accuracy(survey, with_data, scale * unlike) > accuracy(survey, without, scale * unlike) - 3
+        for scaled in (1e-3 * unlike, unlike, 1e3 * unlike):
+            expected = next(iter(survey.original.expected({"x": scaled}).values()))
+            with_data, without = (snr(expected, simulated(survey, plan, scaled)) for plan in plans)
+            assert with_data > without - 3
 
 
 def test_balancing_pays_when_a_heads_channels_are_uneven():

@@ -44,7 +44,7 @@ def candidates_for(options: Options, is_one_layer: bool) -> list[Recipe]:
         limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
         symmetric=is_onnx,
         # In a whole model the residual path dilutes each product's error.
-        time_price=0 if precision != "int8" else 5e-5 if is_one_layer else 1.5e-3 if is_onnx else 1e-3,
+        time_price=0 if precision != "int8" else 5e-5 if is_one_layer else 1e-3,
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)
     candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]

@@ -12,11 +12,11 @@ from attn_runtime.device import system
 
 Progress = Callable[[int], object]
 
-# In multiply-adds. A call of under about a millisecond loses more by waking threads than it gains,
+# In multiply-adds. A call of under about 0.3 ms loses more by waking threads than it gains,
 # and a Pi does far less in that time than an x86 core.
-THREADED_WORK = 5e8 if platform.machine() in ("x86_64", "AMD64") else 1e7
-WORKER_WORK = THREADED_WORK / 50  # for one call; under it, workers mostly wait for Python's lock
-WORKERS_WORK = THREADED_WORK * 20  # for a list, to be worth loading a graph for each worker
+THREADED_WORK = 1e8 if platform.machine() in ("x86_64", "AMD64") else 1e7
+WORKER_WORK = THREADED_WORK / 10  # for one call; under it, workers mostly wait for Python's lock
+WORKERS_WORK = THREADED_WORK * 100  # for a list, to be worth loading a graph for each worker
 
 
 def threads_for(work: float, threads: int) -> int:

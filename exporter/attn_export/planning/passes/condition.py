@@ -16,8 +16,10 @@ from attn_export.quantize.statistics import Moments
 
 WIDE_INPUT = 2048  # such inputs follow an activation and are spiky, so they get twice the rotation
 # Measured times for one input value, in int8 multiply-adds.
-QUANTIZING, GAIN, ROTATION_OF_16, TOKEN_SCALES = 35, 35, 130, 130
-MAX_LOSS_DB = 2.0
+QUANTIZING, GAIN, ROTATION_OF_16, TOKEN_SCALES = 35, 35, 130, 260
+# Against the form that needs no data, before error feedback wins over 1 dB back. Behind a norm,
+# an input's level and offset cannot differ much from the data's.
+MAX_LOSS_DB, MAX_LOSS_BEHIND_NORM_DB = 2.0, 3.5
 
 
 def _fullest(projection: Projection, recipe: Recipe) -> Projection:
@@ -42,7 +44,8 @@ def _conditioned(plan: Plan, name: str, recipe: Recipe) -> Projection:
 
     forms += [replace(form, one_scale=True) for form in forms if can_share and not is_free]
     noises = [noise(plain, form, recipe.symmetric and not is_free) for form in forms]
-    signal = float(np.vdot(plain.kernel, plain.moments.covariance @ plain.kernel)) or 1.0
+    # A typical token's output: a few huge ones would make any error look small.
+    signal = float(np.median(np.square(plain.moments.sample.deviations @ plain.kernel).sum(1))) or 1.0
 
     def score(index: int) -> float:
         form = forms[index]
@@ -51,8 +54,9 @@ def _conditioned(plan: Plan, name: str, recipe: Recipe) -> Projection:
         return noises[index] / signal + recipe.time_price * cost / (plain.kernel.shape[1] + QUANTIZING)
 
     # However much time it would save, no form may be much worse than the one that needs no data.
+    loss = MAX_LOSS_BEHIND_NORM_DB if wiring.feeder.get(name) in plan.norms else MAX_LOSS_DB
     blind = replace(plain, moments=Moments.unknown(len(plain.kernel)))
-    most = noise(plain, _fullest(blind, recipe), recipe.symmetric and not is_free) * 10 ** (MAX_LOSS_DB / 10)
+    most = noise(plain, _fullest(blind, recipe), recipe.symmetric and not is_free) * 10 ** (loss / 10)
     close = (index for index, one in enumerate(noises) if one <= max(most, min(noises)))
     best = forms[min(close, key=score)]
     return replace(best, one_scale=True) if is_free else best
