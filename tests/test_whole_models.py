@@ -92,6 +92,14 @@ def test_one_scale_only_for_one_unpadded_row_that_sees_itself_whole():
     assert (shares(), shares(batch=2), shares(use_causal_mask=True)) == (True, False, False)
 
 
+def test_no_shared_scale_beside_attention_that_may_be_causal():
+    def body(x):
+        h = attend(layers.LayerNormalization()(x))
+        return layers.Dense(64)(layers.GroupQueryAttention(16, 4, 2)(h, h, use_causal_mask=True))
+
+    assert not take_survey(open_source(built((16, 64), body), Options(), None)).wiring.may_share_scale
+
+
 def test_conditioning_is_chosen_only_where_it_pays():
     model = built((16, 256), layers.Dense(256, name="y"))
     spikes = 30 * np.eye(256, dtype=np.float32)[np.random.default_rng(0).integers(256, size=(24, 16))]

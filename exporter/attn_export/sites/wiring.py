@@ -63,6 +63,20 @@ def _only_readers(recording: Recording, sites: Sequence[Site], feeder: Mapping[s
                 yield name
 
 
+def _sees_all(recording: Recording, original: Original, sites: Sequence[Site]) -> bool:
+    """Whether every token affects every other anyway, and none is padding, so that they may share a scale."""
+    if original.is_one_layer or original.signature.is_free:
+        return not original.is_one_layer
+    masks = {site.masks_tokens(use) for site in sites for use in recording.uses[site.path]} - {None}
+    results = {origin(tensor) for tensor in recording.outputs.values()}
+    inside = tuple(f"{site.path}/" for site in sites)
+    has_unknown_attention = any(
+        op.type == "Softmax" and op not in results and not f"{path}/".startswith(inside)
+        for op, path in recording.owners.items()
+    )
+    return masks == {False} and not original.signature.pads and not has_unknown_attention
+
+
 def wiring_of(
     recording: Recording, original: Original, sites: Sequence[Site], reads: Sequence[Read]
 ) -> Wiring:
@@ -80,13 +94,11 @@ def wiring_of(
         name for name, x in (*((one.name, one.tensor) for one in reads), *norms) if origin(x) in in_raw_units
     }
 
-    # Tokens may share a scale where they all see each other anyway. With a free length none is padding.
-    signature, masks = original.signature, {site.masks_tokens(use) for site, use in uses} - {None}
-    is_mixed = not original.is_one_layer and (signature.is_free or (masks == {False} and not signature.pads))
+    signature, sees_all = original.signature, _sees_all(recording, original, sites)
+    # An image has no past and future, unless the model answers for each of its positions.
+    is_pooled = not signature.pads and all(len(spec.shape) <= 2 for spec in signature.outputs)
     apart = {
-        one.name
-        for one in reads
-        if not one.is_one_token and not is_mixed and (one.is_ordered or signature.pads)
+        one.name for one in reads if not (one.is_one_token or sees_all or (is_pooled and not one.is_ordered))
     }
     return Wiring(
         feeder,

@@ -9,7 +9,7 @@ from importlib import metadata
 from attn_runtime.device import child, system
 from attn_runtime.device.system import Device
 from attn_runtime.interpreters import runtimes
-from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME, TFLITE_RUNTIME
+from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME, TFLITE_RUNTIME, release_numbers
 
 PROBE_SECONDS = 120
 _VENV = "python3 -m venv --system-site-packages ~/attn && . ~/attn/bin/activate"
@@ -43,19 +43,15 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-
-
 def missing_wheel(runtime: str, here: Device) -> str | None:
     """Why pip cannot install this interpreter here, if it cannot."""
     if runtime != TFLITE_RUNTIME:
         return "no wheel for 32-bit Python" if here.pointer_bits == 32 else None
-    if _numbers(here.python) > (3, 11):
+    if release_numbers(here.python) > (3, 11):
         return f"no wheel for Python {here.python} (3.11 is the last)"
     if here.machine.startswith("armv6"):
         return "no wheel for ARMv6 (Pi 1 and Zero)"
-    if here.machine != "x86_64" and _numbers(here.glibc) < (2, 34):
+    if here.machine != "x86_64" and release_numbers(here.glibc) < (2, 34):
         return f"version 2.14 needs glibc 2.34 (Bookworm) and found {here.glibc}"
     return None
 
@@ -76,7 +72,7 @@ def _examine(runtime: str, here: Device, numpy: str | None) -> Finding:
         if reason:
             return Finding(runtime, None, False, reason, None)
         return Finding(runtime, None, False, "not installed", install_command(runtime, here))
-    if runtime == TFLITE_RUNTIME and numpy and _numbers(numpy) >= (2,):
+    if runtime == TFLITE_RUNTIME and numpy and release_numbers(numpy) >= (2,):
         return Finding(runtime, version, False, f"needs numpy 1.x, found {numpy}", "pip install 'numpy<2'")
     reinstall = f"pip install --upgrade --force-reinstall {runtimes.pip_arguments(runtime)}"
     try:

@@ -41,6 +41,8 @@ class Runner:
                 f"the model needs about {variant.memory_bytes >> 20} MiB and {available >> 20} MiB are free. "
                 "Export it with a smaller --seq-len or --batch, or with --no-attention-weights."
             )
+        # A resized graph takes tflite-runtime five times the memory, so it gets the static ones.
+        self._resizes = self.signature.is_free and self.runtime != runtimes.TFLITE_RUNTIME
         self._routes: dict[Lengths, tuple[str, int]] = {}
         self._open()
         _RUNNERS.add(self)
@@ -95,7 +97,7 @@ class Runner:
         return workers.workers_for(list(map(self._work, calls)), self.threads, self.variant.memory_bytes)
 
     def _graph_name(self, graph: Lengths) -> str:
-        return self.signature.graph_name(self.signature.graphs[0] if self.signature.is_free else graph)
+        return self.signature.graph_name(self.signature.graphs[0] if self._resizes else graph)
 
     def _run(self, arrays: Arrays, rows: int, lengths: Lengths, alone: bool) -> Arrays:
         """A call that runs `alone` may use all threads."""
@@ -105,7 +107,7 @@ class Runner:
                 raise AttnError(f"{outside}. Export with such inputs in the data, or without --target.")
             return self._portable.run(arrays)
         graph = signature.graph_for(lengths)
-        if signature.is_free:
+        if self._resizes:
             graph = lengths
         elif graph != lengths:
             arrays = inputs.pad(signature, arrays, graph)
@@ -142,7 +144,7 @@ class Runner:
         signature, grids, used = self.signature, self.variant.quantization, graph
         if grids:
             arrays = arrays | {"x": ranges.quantize(arrays, *grids["x"])}
-        if signature.is_free and signature.mask and not arrays[signature.mask][:, -1].any():
+        if self._resizes and signature.mask and not arrays[signature.mask][:, -1].any():
             # The caller's own padding is not computed either. Its results are zeros.
             used = (int(np.flatnonzero(arrays[signature.mask].any(0)).max(initial=0)) + 1,)
             arrays = {

@@ -62,8 +62,11 @@ class AttentionSite(Site):
     def masks_tokens(self, use: Use) -> bool:
         with use.first_input.graph.as_default():
             call = self.call_of(*use.args, **use.kwargs)
-        return call.mask.causal or any(
-            one is not None for one in (call.mask.keys, call.mask.pairs, call.real_queries)
+        # Queries that attend to another sequence never see each other.
+        return (
+            call.mask.causal
+            or self.groups != ("qkv",)
+            or any(one is not None for one in (call.mask.keys, call.mask.pairs, call.real_queries))
         )
 
     def reads(self, use: Use) -> Iterator[Read]:
