@@ -40,7 +40,7 @@ def test_installed_outside_the_checkout(tmp_path, origin):
     assert ": works" in succeed(light / "attn-runtime", "doctor", cwd=tmp_path)
     assert run(light / "python", "-c", "import tensorflow").returncode == 1
     assert len(list(tmp_path.glob("exporter/lib/*/site-packages/attn_*/py.typed"))) == 2
-    assert list(tmp_path.glob("exporter/lib/*/site-packages/attn_export/report/*.jinja"))
+    assert list(tmp_path.glob("exporter/lib/*/site-packages/attn_export/commands/report/*.jinja"))
 
 
 def test_the_checker_on_python_3_9(tmp_path, shared_bundle, format):
@@ -75,8 +75,10 @@ def test_the_exporter_resolves_for_64_bit_pi_os(python):
 
 def test_the_readme_in_a_fresh_clone(tmp_path):
     succeed("git", "clone", ROOT, tmp_path / "clone")
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (tmp_path / "clone/README.md").read_text(), re.DOTALL)
-    script = "\n".join(code if kind == "sh" else f"python - <<'END'\n{code}END" for kind, code in blocks)
+    blocks = re.findall(r"```(sh|py)\n(.*?)```", (tmp_path / "clone/README.md").read_text(), re.DOTALL)
+    script = "\n".join(
+        code if kind == "sh" else f"(cd models; python - <<'END'\n{code}END\n)" for kind, code in blocks
+    )
     # This suite is not started from inside itself, so `make test` only lists its tests here.
     script = "export PYTEST_ADDOPTS=--collect-only\n" + script
     assert "PASS  int8 on tflite-runtime, emulated Cortex-A72" in succeed(

@@ -210,3 +210,12 @@ def test_the_survey_records_which_layer_feeds_which():
     ]
     wiring = model_of(*stack).wiring
     assert (wiring.feeder, wiring.raw) == ({"second": "norm"}, {"first"})
+
+
+@pytest.mark.parametrize("samples", [3, 40])
+def test_channels_that_were_silent_in_calibration_may_wake_up(samples):
+    survey, awake = model_of(layers.Dense(64), width=256), np.abs(normal(64, 16, 256))
+    survey = replace(survey, wiring=replace(survey.wiring, raw=frozenset()))
+    asleep = awake[16 : 16 + samples] * np.where(np.arange(256) % 8, 1e-4, 1).astype(np.float32)
+    with_data, without = (accuracy(survey, drafted(survey, data), awake[:16]) for data in (asleep, ()))
+    assert with_data > without - 6

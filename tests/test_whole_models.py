@@ -199,3 +199,9 @@ def test_graphs_are_loaded_when_first_needed_from_one_copy(export, monkeypatch):
     for length in (7, 1, 8):
         model.run(normal(2, length, 32))
     assert loaded == [["length_2"], ["serving_default"]]
+
+
+def test_accuracy_is_traded_for_speed_only_where_there_is_some_to_spare(deploy):
+    model, x = built((16, 64), lambda x: layers.Dense(64)(layers.Dense(64)(x))), normal(40, 16, 64)
+    roomy, tight = (deploy(model, precision="int8", calibration=x, min_snr=least) for least in (25, 35))
+    assert roomy.variant.recipe["time_price"] > tight.variant.recipe["time_price"]

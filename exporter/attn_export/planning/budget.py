@@ -11,7 +11,7 @@ from attn_export.data.cases import cases_of
 from attn_export.data.samples import in_batches
 from attn_export.planning.integer import plan_layer
 from attn_export.planning.planner import make_plan
-from attn_export.planning.recipe import Recipe
+from attn_export.planning.recipe import CAREFUL_PRICE, Recipe
 from attn_export.progress import Progress
 from attn_export.quantize.integer_layer import IntegerLayer
 from attn_export.quantize.plan import Plan
@@ -19,9 +19,10 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
-from attn_runtime.verify.parity import compare
+from attn_runtime.verify.parity import Case, compare
 
 MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold, since tuning samples flatter and kernels differ
+SPARE_DB, GLANCE = 6.0, 6  # what a plan made for speed must have to spare, on this many samples
 
 
 def attempts(
@@ -34,18 +35,28 @@ def attempts(
         padded = [inputs.pad(original.signature, one, original.signature.graphs[-1]) for one in tuning]
         yield recipe, plan_layer(draft, original.root.causal, recipe, padded)
         return
+
+    @cache
+    def cases(count: int) -> list[Case]:
+        return cases_of(tuning[:count], original)
+
+    def headroom_of(plan: Plan, count: int) -> float:
+        forward = survey.lowered(plan, Dialect())
+        pairs = ((case, in_batches(original, forward, case.inputs)) for case in cases(count))
+        return compare(original.signature, original.task, pairs, recipe.min_snr).headroom_db
+
     first = make_plan(draft, recipe)
+    if recipe.time_price > CAREFUL_PRICE and headroom_of(first, GLANCE) < SPARE_DB:
+        recipe = replace(recipe, time_price=CAREFUL_PRICE)  # this model has no accuracy to trade for speed
+        first = make_plan(draft, recipe)
     yield recipe, first
     names = tuple(name for name in first.names if name not in first.floats)
     if len(names) < 2:
         return
-    cases = cases_of(tuning, original)
 
     @cache
     def headroom(kept: tuple[str, ...]) -> float:
-        forward = survey.lowered(make_plan(draft, replace(recipe, float_sites=kept)), Dialect())
-        pairs = ((case, in_batches(original, forward, case.inputs)) for case in cases)
-        return compare(original.signature, original.task, pairs, recipe.min_snr).headroom_db
+        return headroom_of(make_plan(draft, replace(recipe, float_sites=kept)), len(tuning))
 
     alone = {
         name: headroom(tuple(other for other in names if other != name))

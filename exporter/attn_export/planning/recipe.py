@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from attn_export.options import DEFAULT_MIN_SNR, FLOAT_PRECISIONS, Options
 
+CAREFUL_PRICE, WHOLE_MODEL_PRICE = 5e-5, 1e-3
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -44,7 +46,7 @@ def candidates_for(options: Options, is_one_layer: bool) -> list[Recipe]:
         limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
         symmetric=is_onnx,
         # In a whole model the residual path dilutes each product's error.
-        time_price=0 if precision != "int8" else 5e-5 if is_one_layer else 1e-3,
+        time_price=0 if precision != "int8" else CAREFUL_PRICE if is_one_layer else WHOLE_MODEL_PRICE,
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)
     candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]

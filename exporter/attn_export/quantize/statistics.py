@@ -91,11 +91,13 @@ class RunningMoments:
         channels, variance = len(self.mean), np.diag(self.scatter) / max(self.weight, 1)
         if not variance.any():
             return Moments.unknown(channels)
+        # After an activation most channels may have been silent so far, and any of them can wake up.
+        typical = max(np.median(variance), np.minimum(variance, np.quantile(variance, 0.99)).mean() / 3)
         trust = self.tokens / (self.tokens + COVARIANCE_PRIOR_TOKENS_PER_CHANNEL * channels)
         covariance = self.scatter * np.float32(trust / self.weight)
-        covariance[np.diag_indices(channels)] += (1 - trust) * (variance + np.median(variance)) / 2
-        covariance[np.diag_indices(channels)] += DRIFT_SHARE * np.median(variance)
-        covariance += np.float32(OFFSET_SHARE * np.median(variance))
+        covariance[np.diag_indices(channels)] += (1 - trust) * (variance + typical) / 2
+        covariance[np.diag_indices(channels)] += DRIFT_SHARE * typical
+        covariance += np.float32(OFFSET_SHARE * typical)
         mean = self.mean.astype(np.float32)
         # A mean is kept to the extent that it stands out from the error of its own estimate.
         strength = float(mean @ mean)

@@ -46,6 +46,12 @@ class Destination:
     origin: Origin
     is_named: bool  # by --out, which allows replacing another source's bundle
 
+    def _has_same_source(self) -> bool:
+        try:
+            return has_source(Bundle.open(self.path), self.origin)
+        except AttnError:  # a damaged manifest cannot say
+            return False
+
     def require_free(self, names: Collection[str]) -> None:
         """Refuse, unless files of these names can be written without losing anything of the user's."""
         path = self.path
@@ -69,7 +75,7 @@ class Destination:
                 f"{path / clashes[0]} is not part of the bundle there, and the new one needs its name. "
                 "Nothing was changed. Move that file, or choose another --out."
             )
-        if ours and not self.is_named and not has_source(Bundle.open(path), self.origin):
+        if ours and not self.is_named and not self._has_same_source():
             raise AttnError(
                 f"{path} holds the bundle of another source. Nothing was changed. "
                 f"Choose a new folder with --out, or replace that bundle with --out {path}."

@@ -12,7 +12,7 @@ import numpy as np
 from attn_export.planning.recipe import Recipe
 from attn_export.quantize.conditioning import noise, rotated, smoothed
 from attn_export.quantize.plan import Plan, Projection
-from attn_export.quantize.statistics import Moments
+from attn_export.quantize.statistics import SAMPLE_TOKENS, Moments
 
 WIDE_INPUT = 2048  # such inputs follow an activation and are spiky, so they get twice the rotation
 # Measured times for one input value, in int8 multiply-adds.
@@ -38,14 +38,15 @@ def _conditioned(plan: Plan, name: str, recipe: Recipe) -> Projection:
     can_share = can_share and recipe.symmetric and wiring.rows == 1
     is_free = can_share and name in wiring.one_token
     forms = [_fullest(plain, recipe)]
-    if plain.moments.sample is None or not recipe.time_price:
+    sample = plain.moments.sample  # a few tokens would flatter a form that was fitted to them
+    if sample is None or len(sample.weights) < SAMPLE_TOKENS or not recipe.time_price:
         return replace(forms[0], one_scale=is_free)
     forms += [] if plain.is_balanced else [smoothed(plain, False), plain]
 
     forms += [replace(form, one_scale=True) for form in forms if can_share and not is_free]
     noises = [noise(plain, form, recipe.symmetric and not is_free) for form in forms]
     # A typical token's output: a few huge ones would make any error look small.
-    signal = float(np.median(np.square(plain.moments.sample.deviations @ plain.kernel).sum(1))) or 1.0
+    signal = float(np.median(np.square(sample.deviations @ plain.kernel).sum(1))) or 1.0
 
     def score(index: int) -> float:
         form = forms[index]
