@@ -18,16 +18,22 @@ from onnxruntime.transformers import optimizer
 
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.signature import Lengths, Signature
+from benchmarks.worker import TEXT_LENGTH
 from benchmarks.workloads import Workload
 
 Maker = Callable[[Workload, Path], object]
 PUBLISHED = "Xenova/all-MiniLM-L6-v2"
 
 
+def _lengths(signature: Signature) -> Lengths:
+    return (TEXT_LENGTH,) if signature.is_free else signature.graphs[-1]
+
+
 def _function(workload: Workload) -> Any:
     signature = workload.original.signature
     specs = [
-        tf.TensorSpec(signature.shape(one, signature.batch, signature.graphs[-1]), one.dtype, one.name)
+        tf.TensorSpec(signature.shape(one, signature.batch, _lengths(signature)), one.dtype, one.name)
         for one in signature.inputs
     ]
 
@@ -41,7 +47,7 @@ def _function(workload: Workload) -> Any:
 
 def _feeds(workload: Workload) -> list[Arrays]:
     signature = workload.original.signature
-    padded = (inputs.pad(signature, one, signature.graphs[-1]) for one in workload.calibration[:64])
+    padded = (inputs.pad(signature, one, _lengths(signature)) for one in workload.calibration[:64])
     return [inputs.take_rows(one, [0] * signature.batch) for one in padded]
 
 

@@ -91,7 +91,7 @@ class Runner:
         return self.variant.multiply_adds * math.prod(lengths) / math.prod(self.signature.graphs[-1])
 
     def _threads_for(self, lengths: Lengths) -> int:
-        return workers.threads_for(self._work(lengths), self.threads)
+        return workers.threads_for(self._work(lengths), self.threads, len(self.signature.graphs) > 1)
 
     def _workers_for(self, calls: Sequence[Lengths]) -> int:
         return workers.workers_for(list(map(self._work, calls)), self.threads, self.variant.memory_bytes)

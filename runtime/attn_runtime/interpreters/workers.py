@@ -12,16 +12,16 @@ from attn_runtime.device import system
 
 Progress = Callable[[int], object]
 
-# In multiply-adds. A call of under about 0.3 ms loses more by waking threads than it gains,
+# In multiply-adds. A call of under about 0.1 ms loses more by waking threads than it gains,
 # and a Pi does far less in that time than an x86 core.
-THREADED_WORK = 1e8 if platform.machine() in ("x86_64", "AMD64") else 1e7
-WORKER_WORK = THREADED_WORK / 10  # for one call; under it, workers mostly wait for Python's lock
-WORKERS_WORK = THREADED_WORK * 100  # for a list, to be worth loading a graph for each worker
+THREADED_WORK = 2e7 if platform.machine() in ("x86_64", "AMD64") else 2e6
+WORKER_WORK = THREADED_WORK / 2  # for one call; under it, workers mostly wait for Python's lock
+WORKERS_WORK = THREADED_WORK * 500  # for a list, to be worth loading a graph for each worker
 
 
-def threads_for(work: float, threads: int) -> int:
-    """For one call. A `work` of 0 is unknown."""
-    return 1 if 0 < work < THREADED_WORK else threads
+def threads_for(work: float, threads: int, lengths_vary: bool) -> int:
+    """For one call. A `work` of 0 is unknown. Threads cost more when calls differ in length."""
+    return 1 if 0 < work < THREADED_WORK * (50 if lengths_vary else 1) else threads
 
 
 def workers_for(works: Sequence[float], threads: int, memory_bytes: int) -> int:
