@@ -43,11 +43,11 @@ def _one_rounded(exact: Plan, plan: Plan, site: Site) -> Iterator[tuple[str, Pla
 def site_errors(survey: Survey, draft: Plan, recipe: Recipe, plan: Plan, sample: Arrays) -> dict[str, float]:
     """The SNR of each site's layer, with that site alone rounded."""
     original, exact, found = survey.original, make_plan(draft, recipe, EXACT_PASSES), {}
-    mask = sample.get(original.signature.mask or "")
+    mask, apart = sample.get(original.signature.mask or ""), _apart(plan)
 
     def measure(site: Site, *args: Any, **kwargs: Any) -> None:
         expected = real_rows(site.output(exact, *args, **kwargs), mask)
-        for name, mixed in _one_rounded(exact, _apart(plan), site):
+        for name, mixed in _one_rounded(exact, apart, site):
             found[name] = _snr(expected, real_rows(site.output(mixed, *args, **kwargs), mask))
 
     with observed((site.layer, partial(measure, site)) for site in survey.sites if site.names):
@@ -59,12 +59,13 @@ def attention_maps(survey: Survey, plan: Plan, sample: Arrays) -> Arrays:
     """heads/SITE for each attention layer; original/SITE and converted/SITE for the worst."""
     by_head: Arrays = {}
     maps: dict[str, Arrays] = {}
+    apart = _apart(plan)
 
     def measure(site: AttentionSite, *args: Any, **kwargs: Any) -> None:
         call = site.call_of(*args, **kwargs)
         real = slice(None) if call.real_queries is None else np.asarray(call.real_queries)[0] != 0
         before = np.asarray(site.reference(call, call.inputs)[1])[0][:, real]  # [heads, queries, keys]
-        after = np.asarray(site.compute(_apart(plan), Dialect(), call, whole=True)[1])[0][:, real]
+        after = np.asarray(site.compute(apart, Dialect(), call, whole=True)[1])[0][:, real]
         by_head[f"heads/{site.path}"] = np.array(list(map(_snr, before, after)), np.float32)
         keys = before.shape[2] if call.mask.keys is None else before.shape[1]  # padding is not shown
         crop = np.s_[:MAP_HEADS, :MAP_TOKENS, : min(keys, MAP_TOKENS)]

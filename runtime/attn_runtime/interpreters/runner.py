@@ -133,7 +133,7 @@ class Runner:
             for name, part in self._invoke(
                 graph, inputs.take_rows(arrays, chosen), alone and count == 1
             ).items():
-                if name not in outputs:
+                if name not in outputs:  # two workers may both get here, and must end with one array
                     outputs.setdefault(name, np.empty((rows, *part.shape[1:]), part.dtype))
                 outputs[name][start : start + batch] = part[: rows - start]
 
