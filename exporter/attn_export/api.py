@@ -36,6 +36,7 @@ def export(
     layer: str | int | None = None,
     padding_mask: bool = False,
     causal: bool = False,
+    stream: bool | None = None,
     attention_weights: bool = True,
     min_snr: float | None = None,
     target: str | None = None,

@@ -118,6 +118,10 @@ def _export(
     ] = None,
     padding_mask: Annotated[bool, Option("--padding-mask", help="Add a mask input; 1 keeps.")] = False,
     causal: Annotated[bool, Option("--causal", help="No token sees later ones.")] = False,
+    stream: Annotated[
+        bool | None,
+        Option(help="Add graphs that take new positions against a cache. Default: for hub decoders only."),
+    ] = None,
     attention_weights: Annotated[bool, Option(help="A single layer also returns its attention maps.")] = True,
     min_snr: Annotated[
         float | None, Option(metavar="DB", help="The parity threshold. Default for int8: 25.")
@@ -166,6 +170,7 @@ def _export(
                 layer=layer,
                 padding_mask=padding_mask,
                 causal=causal,
+                stream=stream,
                 attention_weights=attention_weights,
                 min_snr=min_snr,
                 target=_value(target),

@@ -39,6 +39,7 @@ class Options:
     layer: str | int | None = None
     padding_mask: bool = False
     causal: bool = False
+    stream: bool | None = None
     attention_weights: bool = True
     min_snr: float | None = None
     target: str | None = None

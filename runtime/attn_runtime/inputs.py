@@ -49,7 +49,7 @@ def validate(signature: Signature, given: Any) -> tuple[Arrays, int, Lengths]:
                     f"input {spec.name!r} has shape {list(array.shape)}; expected {spec.shape_text()}, "
                     "with equal sizes wherever the names are equal. Reshape it."
                 )
-    rows, lengths = sizes[BATCH], tuple(sizes[axis.name] for axis in signature.axes)
+    rows, lengths = sizes[BATCH], tuple(sizes.get(axis.name, 1) for axis in signature.axes)
     for spec in signature.inputs:
         if spec.name not in arrays:
             arrays[spec.name] = np.full(signature.shape(spec, rows, lengths), spec.default, spec.dtype)

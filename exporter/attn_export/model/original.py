@@ -15,6 +15,8 @@ from attn_runtime.bundle.task import Task
 from attn_runtime.errors import AttnError
 from attn_runtime.inputs import row_count, take_rows
 
+BEFORE_LOGITS = "before_logits"
+
 Tensor: TypeAlias = Any
 Tensors = dict[str, Tensor]
 Forward = Callable[[Tensors], Tensors]
@@ -52,6 +54,11 @@ class Original:
 
     def expected(self, inputs: Arrays) -> Arrays:
         return self.run(self.judge or self.forward, inputs)
+
+
+def before_logits(hidden: Tensor) -> Tensor:
+    """Mark where a decoder's head starts. From here a step computes its last position alone."""
+    return tf.identity(hidden, name=BEFORE_LOGITS)
 
 
 def keras_message(error: BaseException) -> str:

@@ -8,9 +8,20 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.migration import from_version_1
 from attn_runtime.bundle.signature import Axis, Role, Signature, State, TensorSpec
-from attn_runtime.bundle.task import PREPROCESSORS, TASKS, Task
+from attn_runtime.bundle.task import (
+    Answering,
+    Audio,
+    Classification,
+    Embedding,
+    Images,
+    Preprocessor,
+    Task,
+    Text,
+)
+from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.errors import AttnError, first_line
 
 FORMAT_VERSION = 2
@@ -20,6 +31,9 @@ CHECKER_FILE = "check.pyz"
 TOKENIZER_FILE = "tokenizer.json"
 DIAGNOSTICS_FILE = "diagnostics.npz"
 REPORT_FILE = "report.html"
+
+PREPROCESSORS = {kind.kind: kind for kind in (Preprocessor, Text, Images, Audio, Speech)}
+TASKS = {kind.kind: kind for kind in (Task, Embedding, Classification, Answering, Generation, Transcription)}
 
 _PLAIN_FILE_NAME = re.compile(r"\w[\w.-]*")
 _UPGRADE = f"Upgrade attn-runtime, or run the bundle's own {CHECKER_FILE}."

@@ -29,6 +29,7 @@ class Role(str, Enum):
     SPECTROGRAM = "spectrogram"
     ATTENTION = "attention"  # [batch, heads, queries, keys]
     PROBABILITIES = "probabilities"  # the last axis sums to 1
+    LOGITS = "logits"  # of the next token
     RANKING = "ranking"  # indices, best first along the last axis
 
 
@@ -90,6 +91,7 @@ class Signature:
     axes: tuple[Axis, ...] = ()
     name: str = MAIN
     state: tuple[State, ...] = ()
+    only_streams: bool = False  # the file has no graph for it, so it is run through the step entry
 
     @property
     def lengths(self) -> tuple[int, ...]:

@@ -84,7 +84,3 @@ class Answering(Task):
     """The output is [batch, seq, 2]: each token's logits for starting and for ending the answer."""
 
     kind: str = field(init=False, default="answering")
-
-
-PREPROCESSORS = {kind.kind: kind for kind in (Preprocessor, Text, Images, Audio)}
-TASKS = {kind.kind: kind for kind in (Task, Embedding, Classification, Answering)}
