@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from attn_runtime.bundle.task import Task
+from attn_runtime.bundle.task import Task, Text
+
+
+@dataclass(frozen=True)
+class Prompts(Text):
+    """Text, and lists of messages if there is a template that makes text of them."""
+
+    kind: str = field(init=False, default="prompts")
+    chat_template: str | None = None  # in Jinja; it is only ever rendered in a sandbox
+    special_tokens: dict[str, str] = field(default_factory=dict)  # its variables, such as bos_token
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return (*super().packages, *("jinja2",) * bool(self.chat_template))
 
 
 @dataclass(frozen=True)
@@ -12,3 +25,5 @@ class Generation(Task):
     """The output is [batch, seq, vocabulary]: the logits of each position's next token."""
 
     kind: str = field(init=False, default="generation")
+    start_token: int | None = None  # what stands for an empty prompt
+    stop_tokens: tuple[int, ...] = ()
