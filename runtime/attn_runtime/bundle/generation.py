@@ -17,7 +17,8 @@ class Prompts(Text):
 
     @property
     def packages(self) -> tuple[str, ...]:
-        return (*super().packages, *("jinja2",) * bool(self.chat_template))
+        # Boards install these without their dependencies, so jinja2's is named too.
+        return (*super().packages, *("jinja2", "markupsafe") * bool(self.chat_template))
 
 
 @dataclass(frozen=True)

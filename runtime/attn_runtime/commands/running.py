@@ -64,7 +64,7 @@ def run(model: Model, request: Request) -> list[Record]:
     items = _items(model, request)
     if "embed" in model.methods:
         return _embeddings(model, request, items)
-    with _progress(len(items)) as progress:
+    with progress_bar(len(items)) as progress:
         records = list(_answers(model, request, items, progress))
     if request.output:
         names = [name for name in (records[0] if records else ("label",)) if name != "text"]
@@ -160,7 +160,7 @@ def _run_file(model: Model, source: Path, destination: Path | None) -> list[Reco
 
 def _embeddings(model: Model, request: Request, items: list[Any]) -> list[Record]:
     places: dict[str, Sequence[Any]] = {"image": items} if request.image else {}
-    with _progress(None if request.document else len(items)) as progress:
+    with progress_bar(None if request.document else len(items)) as progress:
         if request.document:
             chunks = model.embed_chunks(items[0], normalize=request.normalize, progress=progress)
             places = {"start": [one.start for one in chunks], "end": [one.end for one in chunks]}
@@ -202,7 +202,7 @@ def _answers(model: Model, request: Request, items: list[Any], progress: Progres
 
 
 @contextmanager
-def _progress(total: int | None) -> Iterator[Progress]:
+def progress_bar(total: int | None) -> Iterator[Progress]:
     """A bar on a terminal, which is cleared at the end."""
     stream, done, drawn = console.terminal(), 0, 0.0
     if not stream.isatty():

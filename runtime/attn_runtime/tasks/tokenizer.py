@@ -1,10 +1,11 @@
-"""Text to token ids, through the checkpoint's own tokenizer."""
+"""Text to token ids and back, through the checkpoint's own tokenizer."""
 
 from __future__ import annotations
 
 import json
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ from attn_runtime.errors import AttnError, first_line
 TEXT_INPUTS = ("input_ids", "attention_mask")
 SEGMENTS = "token_type_ids"
 
+_SPACE = "\u2581"
+_ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes the visible bytes as in Latin-1, and the others as the characters after it.
+_HIDDEN = [*range(33), *range(127, 161), 173]
+_UNHIDE = dict(enumerate(_HIDDEN, 256))
+
 
 class Spelling(NamedTuple):
     """How the vocabulary writes its tokens."""
@@ -25,6 +32,9 @@ class Spelling(NamedTuple):
     is_byte_level: bool
     unknown: str | None
     splits_ideographs: bool  # each is a word of its own
+    space: str = ""  # what SentencePiece writes for one; empty for other models
+    has_byte_tokens: bool = False  # such as <0x0A>, for what no other token spells
+    adds_space: bool = False  # before a text; decoding takes it off again
 
 
 class _Frame(NamedTuple):
@@ -37,8 +47,27 @@ class _Frame(NamedTuple):
 
 def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
     if component and component["type"] == "Sequence":
-        return [step for one in component["pretokenizers"] for step in _steps(one)]
+        inner = component.get("pretokenizers") or component.get("normalizers") or ()
+        return [step for one in inner for step in _steps(one)]
     return [component] if component else []
+
+
+def _without_metaspace(fields: dict[str, Any]) -> tuple[str, ...] | None:
+    """Respell a Metaspace that does not split, which 0.15 lacks, as a normalizer.
+
+    A normalizer cannot tell a text's start from the end of an added token. So if only the start gets a
+    space, the caller adds it: this returns the beginnings that need none.
+    """
+    step, added = fields.get("pre_tokenizer") or {}, fields.get("added_tokens", ())
+    if step.get("split") is not False or fields.get("normalizer") or any(one["normalized"] for one in added):
+        return None
+    mark, scheme = step["replacement"], step.get("prepend_scheme", "always")
+    steps = [{"type": "Replace", "pattern": {"String": " "}, "content": mark}]
+    if scheme == "always":
+        steps.append({"type": "Prepend", "prepend": mark})
+        steps.append({"type": "Replace", "pattern": {"Regex": rf"\A{mark}{mark}"}, "content": mark})
+    fields.update(pre_tokenizer=None, normalizer={"type": "Sequence", "normalizers": steps})
+    return (" ", mark, *(one["content"] for one in added)) if scheme == "first" else None
 
 
 def _portable(fields: dict[str, Any], version: str) -> dict[str, Any]:
@@ -65,7 +94,22 @@ def _spelling(fields: dict[str, Any]) -> Spelling:
     unknown = model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
     is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(fields.get("pre_tokenizer")))
     splits = bool((fields.get("normalizer") or {}).get("handle_chinese_chars"))
-    return Spelling(model.get("continuing_subword_prefix") or "", is_byte_level, unknown, splits)
+    continuation = model.get("continuing_subword_prefix") or ""
+    steps = [*_steps(fields.get("normalizer")), *_steps(fields.get("pre_tokenizer"))]
+    marks = [step for step in steps if _SPACE in (step.get("replacement"), step.get("content"))]
+    adds_space = any(step["type"] == "Prepend" for step in steps) or any(
+        step["type"] == "Metaspace" and step.get("add_prefix_space", step.get("prepend_scheme") != "never")
+        for step in steps
+    )
+    return Spelling(
+        continuation,
+        is_byte_level,
+        unknown,
+        splits,
+        space=_SPACE * bool(marks),
+        has_byte_tokens=bool(model.get("byte_fallback")),
+        adds_space=adds_space or bool(continuation),
+    )
 
 
 def require_text(text: Any, label: str) -> None:
@@ -104,8 +148,14 @@ class Tokenizer:
                 "text input needs the tokenizers package. Run `pip install tokenizers`."
             ) from None
         try:
-            fields = _portable(json.loads(definition), tokenizers.__version__)
-            self.spelling, plain = _spelling(fields), json.dumps(fields)
+            fields, version = json.loads(definition), tokenizers.__version__
+            self.spelling = _spelling(fields)
+            self._spaceless_starts = _without_metaspace(fields) if version.startswith("0.15.") else None
+            self._added = {
+                one["id"]: b"" if one["special"] else one["content"].encode()
+                for one in fields.get("added_tokens", ())
+            }
+            plain = json.dumps(_portable(fields, version))
             del fields  # a large vocabulary should not be in memory three times
             loaded: Any = tokenizers.Tokenizer.from_str(plain)
         except Exception as error:  # tokenizers raises bare Exception
@@ -136,10 +186,32 @@ class Tokenizer:
         require_text(text, label)
         form: Any = self._settings.normal_form
         normal = unicodedata.normalize(form, text) if form else text
+        if normal and self._spaceless_starts and not normal.startswith(self._spaceless_starts):
+            normal = f" {normal}"
         return list(self._tokenizer.encode(normal, add_special_tokens=False).ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._tokenizer.id_to_token(one) for one in ids]
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. Special tokens add nothing."""
+        spelling, token_id = self.spelling, int(token_id)
+        if token_id in self._added and not (spelling.space and self._added[token_id]):
+            return self._added[token_id]
+        # A model's table may have more rows than there are tokens.
+        piece: str = self._tokenizer.id_to_token(token_id) or ""
+        if spelling.is_byte_level:
+            return piece.translate(_UNHIDE).encode("latin-1", "replace")
+        if spelling.has_byte_tokens and (byte := _ONE_BYTE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        if spelling.continuation and piece:
+            return f" {piece}".removeprefix(f" {spelling.continuation}").encode()
+        return (piece.replace(spelling.space, " ") if spelling.space else piece).encode()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of these tokens, with U+FFFD for bytes that are no character."""
+        text = b"".join(map(self.bytes_of, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.spelling.adds_space else text
 
     def room(self, limit: int, texts: int = 1) -> int:
         """How many of `limit` tokens are left for the texts."""
@@ -159,6 +231,10 @@ class Tokenizer:
         """Where `framed` puts the last of these."""
         start = sum(map(len, (*self._frame(len(parts)).ids[:-1], *parts[:-1])))
         return slice(start, start + len(parts[-1]))
+
+    def opening_ids(self) -> list[int]:
+        """The special tokens that go before a text."""
+        return list(self._single.ids[0])
 
     def closing_id(self) -> int | None:
         return next(iter(self._single.ids[-1]), None)
@@ -182,7 +258,8 @@ class Tokenizer:
 
     def _frame_of(self, encoding: Any, texts: int) -> _Frame:
         """Read the frame off an example, which works for every kind of post-processor."""
-        probe, ids, segments = self.ids("a"), list(encoding.ids), list(encoding.type_ids)
+        probe = list(self._tokenizer.encode("a", add_special_tokens=False).ids)
+        ids, segments = list(encoding.ids), list(encoding.type_ids)
         frame, at = _Frame([], [], []), 0
         for _ in range(texts):
             start = next(one for one in range(at, len(ids)) if ids[one : one + len(probe)] == probe)

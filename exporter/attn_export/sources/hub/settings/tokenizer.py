@@ -26,15 +26,21 @@ _ROBERTA = {
     "cls": "<s>",
     "mask": "<mask>",
 }
+_GPT2 = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
+_LLAMA = {role: _ROBERTA[role] for role in ("bos", "eos", "unk")}
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CLASS_OF_TYPE = {
     "bert": "BertTokenizer",
     "distilbert": "BertTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    "llama": "TokenizersBackend",
     "mpnet": "MPNetTokenizer",
     "roberta": "RobertaTokenizer",
+    "whisper": "WhisperTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
+_TYPES_WITH_PLAIN_FILES = ("mistral", "qwen2")  # their tokenizer.json holds, whatever class is named
 
 
 def _word_piece(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
@@ -66,6 +72,23 @@ def _byte_pairs(stored: Fields, config: Fields, special: dict[str, str]) -> Fiel
     }
 
 
+def _sentence_pieces(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
+    scheme = (
+        "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    )
+    model = _byte_pairs(stored, config, special)["model"]
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {
+            "type": "Metaspace",
+            "replacement": "\u2581",
+            "prepend_scheme": scheme,
+            "split": False,
+        },
+        "model": model | {"fuse_unk": True, "byte_fallback": True},
+    }
+
+
 def _unigram(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
     normalizer = stored.get("normalizer") or {}
     maps = (one for one in normalizer.get("normalizers", [normalizer]) if one.get("type") == "Precompiled")
@@ -78,22 +101,31 @@ def _unigram(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
 
 
 # Class -> its kind of vocabulary, its steps, its special tokens, and how it frames texts.
+# With no framing of its own, it takes that of tokenizer.json.
 _CLASSES: dict[str, tuple[str, Callable[[Fields, Fields, dict[str, str]], Fields], dict[str, str], str]] = {
     "BertTokenizer": ("WordPiece", _word_piece, _BERT, "BertProcessing"),
     "DistilBertTokenizer": ("WordPiece", _word_piece, _BERT, "BertProcessing"),
     "MPNetTokenizer": ("WordPiece", _word_piece, _ROBERTA | {"unk": "[UNK]"}, "RobertaProcessing"),
     "RobertaTokenizer": ("BPE", _byte_pairs, _ROBERTA, "RobertaProcessing"),
     "XLMRobertaTokenizer": ("Unigram", _unigram, _ROBERTA, "RobertaProcessing"),
+    "GPT2Tokenizer": ("BPE", _byte_pairs, _GPT2, ""),
+    "LlamaTokenizer": ("BPE", _sentence_pieces, _LLAMA, ""),
+    "WhisperTokenizer": ("BPE", _byte_pairs, _GPT2, ""),
 }
 
 
 def _class_of(checkpoint: Checkpoint) -> str:
+    if checkpoint.config["model_type"] in _TYPES_WITH_PLAIN_FILES:
+        return _GENERIC[0]
     named = checkpoint.settings(_CONFIG).get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
     name = str(named or _CLASS_OF_TYPE[checkpoint.config["model_type"]]).removesuffix("Fast")
     if name not in (*_CLASSES, *_GENERIC):
         raise checkpoint.unsupported(
             f"the tokenizer {name}", f"{', '.join(_CLASSES)} and a plain tokenizer.json are"
         )
+    if name == "LlamaTokenizer":  # some checkpoints name it for a vocabulary of another kind
+        steps = json.dumps(checkpoint.settings("tokenizer.json").get("pre_tokenizer"))
+        return _GENERIC[0] if '"ByteLevel"' in steps else name
     return name
 
 
@@ -144,26 +176,66 @@ def _from_plain_files(checkpoint: Checkpoint, name: str) -> Fields:
     return {}
 
 
-def _built(checkpoint: Checkpoint, name: str, stored: Fields) -> Fields:
+def _config(checkpoint: Checkpoint) -> Fields:
     config = checkpoint.settings(_CONFIG)
-    if "added_tokens_decoder" not in config:
-        config = config | checkpoint.settings("special_tokens_map.json")
+    return (
+        config
+        if "added_tokens_decoder" in config
+        else config | checkpoint.settings("special_tokens_map.json")
+    )
+
+
+def _named_tokens(config: Fields, name: str) -> Fields:
+    """Role -> a string, or the fields of an added token."""
+    defaults = _CLASSES[name][2] if name in _CLASSES else {}
+    return {role: one for role in _ROBERTA if (one := config.get(f"{role}_token") or defaults.get(role))}
+
+
+def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """By the names that a chat template knows them by, such as eos_token."""
+    named = _named_tokens(_config(checkpoint), _class_of(checkpoint))
+    return {f"{role}_token": _token(one)["content"] for role, one in named.items()}
+
+
+def _built(checkpoint: Checkpoint, name: str, stored: Fields) -> Fields:
+    config = _config(checkpoint)
     vocabulary = stored["model"]["vocab"]
     ids = vocabulary if isinstance(vocabulary, dict) else {one[0]: at for at, one in enumerate(vocabulary)}
-    kind, steps, defaults, framing = _CLASSES.get(name, (None, None, {}, None))
-    given = {role: config.get(f"{role}_token") or defaults.get(role) for role in _ROBERTA}
-    special = {role: _token(one)["content"] for role, one in given.items() if one}
-    added = _added_tokens(checkpoint, stored, config, [one for one in given.values() if one], ids)
+    kind, steps, _, framing = _CLASSES.get(name, (None, None, {}, None))
+    given = _named_tokens(config, name)
+    special = {role: _token(one)["content"] for role, one in given.items()}
+    added = _added_tokens(checkpoint, stored, config, list(given.values()), ids)
+    places = {token["content"]: token["id"] for token in added}
     parts = {key: stored.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor", "model")}
     if steps:
         found = "BPE" if "merges" in stored["model"] else "WordPiece" if ids is vocabulary else "Unigram"
         if found != kind:
             raise checkpoint.unsupported(f"a {name} with a {found} vocabulary", f"one with {kind} is")
-        places = {token["content"]: token["id"] for token in added}
+        parts |= steps(stored, config, special)
+    if framing:
         ends = {role: [special[role], places[special[role]]] for role in ("cls", "sep")}
         offsets = {"trim_offsets": True, "add_prefix_space": False} if framing == "RobertaProcessing" else {}
-        parts = steps(stored, config, special) | {"post_processor": {"type": framing, **ends, **offsets}}
+        parts["post_processor"] = {"type": framing, **ends, **offsets}
+    elif "post_processor" not in stored:  # transformers heeds these two only where there is no tokenizer.json
+        before, after = (
+            [special[role]] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos")
+        )
+        parts["post_processor"] = _template(before, after, places)
     return {"version": "1.0", "added_tokens": added, **parts}
+
+
+def _template(before: list[str], after: list[str], places: dict[str, int]) -> Fields:
+    def framed(text: str, segment: int) -> list[Fields]:
+        steps = [("SpecialToken", one) for one in before] + [("Sequence", text)]
+        steps += [("SpecialToken", one) for one in after]
+        return [{kind: {"id": name, "type_id": segment}} for kind, name in steps]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {one: {"id": one, "ids": [places[one]], "tokens": [one]} for one in before + after},
+    }
 
 
 def _token(given: str | Fields, **defaults: bool) -> Fields:
