@@ -6,6 +6,7 @@ not implemented has to be refused here: no later check could see it.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,8 @@ from attn_export.sources.weights.tensor_files import TensorFile, open_tensors
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
 
-_BASE_PREFIX = re.compile(r"^(bert|distilbert|roberta|mpnet|vit|dinov2|model)\.")
+# In GPT-2 "transformer" is such a prefix, and in DistilBERT it is part of the base model.
+_BASE_PREFIX = re.compile(r"^(bert|distilbert|roberta|mpnet|vit|dinov2|model|transformer(?!\.layer\.))\.")
 _LEGACY_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # Index buffers, and the parts of a stock model that only training or another head uses.
 _UNUSED = re.compile(
@@ -74,8 +76,15 @@ class Checkpoint:
             raise AttnError(f"{self.name}: {file} holds a {type(found).__name__}; expected a JSON object.")
         return found or {}
 
-    def size(self, key: str) -> int:
-        return self._positive(key, self.config.get(key))
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.config.get(key)
+        return self._positive(key, default if value is None else value)
+
+    def number(self, key: str, value: Any) -> float:
+        """A setting's value, which has to be above zero."""
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise AttnError(f"{self.name}: config.json has {key} = {value!r}; expected a positive number.")
+        return float(value)
 
     def sides(self, key: str) -> tuple[int, int]:
         """A height and a width, of which a config may give one for both."""
@@ -97,11 +106,11 @@ class Checkpoint:
             if found.get(key) not in (None, value):
                 raise self.unsupported(f"{key} = {found[key]!r} in {file}", f"only {value!r} is")
 
-    def require_all_read(self, prefixes: Sequence[str] = ("",)) -> None:
+    def require_all_read(self, prefixes: Sequence[str] = ("",), unused: re.Pattern[str] = _UNUSED) -> None:
         unread = sorted(
             name
             for name in self.tensors.unread
-            if name.startswith(tuple(prefixes)) and not _UNUSED.match(name)
+            if name.startswith(tuple(prefixes)) and not unused.match(name)
         )
         if unread:
             more = f" and {len(unread) - 4} more" * (len(unread) > 4)

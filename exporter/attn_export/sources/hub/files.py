@@ -21,6 +21,7 @@ _SETTINGS = [
     ),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt"),
+    *("generation_config.json", "chat_template.jinja"),
 ]
 _WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors"]
 

@@ -16,6 +16,7 @@ from attn_export.sources import single_layer
 from attn_export.sources.hub import text
 from attn_export.sources.hub.blocks import Block, Family, Masking, Parts, Stem, activation, norm
 from attn_export.sources.hub.checkpoint import Checkpoint, opened
+from attn_export.sources.hub.decoders.opening import DECODERS, whole_decoder
 from attn_export.sources.hub.families import bert, dinov2, distilbert, mpnet, roberta, vit, whisper
 from attn_export.sources.hub.settings.config import require_class, require_known_options
 from attn_export.sources.hub.settings.sentence import pooling_of
@@ -41,9 +42,11 @@ FAMILIES = TEXT_FAMILIES | {"dinov2": dinov2.describe, "vit": vit.describe, "whi
 
 def open_checkpoint(name: str, options: Options, data: Data | None) -> Original:
     with opened(name) as checkpoint:
-        kind = checkpoint.config.get("model_type")
-        if not isinstance(kind, str) or kind not in FAMILIES:
-            raise checkpoint.unsupported(f"the model type {kind!r}", f"{', '.join(FAMILIES)} are")
+        kind, known = checkpoint.config.get("model_type"), [*FAMILIES, *DECODERS]
+        if not isinstance(kind, str) or kind not in known:
+            raise checkpoint.unsupported(f"the model type {kind!r}", f"{', '.join(known)} are")
+        if kind in DECODERS:
+            return whole_decoder(checkpoint, options)
         require_known_options(checkpoint)
         family = FAMILIES[kind](checkpoint)
         activation(checkpoint, family.stack.activation)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, cycle
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from attn_runtime.bundle.task import Answering, Classification, Task
 from attn_runtime.tasks.tokenizer import Tokenizer
 
 QUERY_WORDS = (3, 12)
+PASSAGE_TOKENS = (64, 128, 256)  # in turn, so that little data still makes several samples
 _LABEL = "a text of the data"
 
 
@@ -79,3 +80,30 @@ def packed(
     notes.append(
         f"The text was joined into {windows} sample(s) of {length} tokens, as there is no --padding-mask."
     )
+
+
+def running(
+    tokenizer: Tokenizer, length: int, items: Iterable[TextItem], notes: list[str]
+) -> Iterator[Arrays]:
+    """Passages for a language model. Short lines are joined, and only one past `length` is divided."""
+    opening = tokenizer.opening_ids()
+    room = max(length - len(opening), 1)
+    for passage in _passages(tokenizer, room, items):
+        ids = tokenizer.ids(passage, _LABEL)
+        for start in range(0, len(ids), room):
+            yield {"input_ids": np.array([(opening + ids[start : start + room])[:length]], np.int32)}
+
+
+def _passages(tokenizer: Tokenizer, room: int, items: Iterable[TextItem]) -> Iterator[str]:
+    sizes = cycle(min(size, room) for size in PASSAGE_TOKENS)
+    left = next(sizes)
+    lines: list[str] = []
+    for line in chain.from_iterable(item if isinstance(item, tuple) else [item] for item in items):
+        count = len(tokenizer.ids(line, _LABEL)) + 1  # with its line end
+        if lines and count > left:
+            yield "\n".join(lines)
+            lines, left = [], next(sizes)
+        lines.append(line)
+        left -= count
+    if lines:
+        yield "\n".join(lines)

@@ -57,12 +57,15 @@ _ONE_VALUE: dict[str, object] = {
 }
 
 
-def require_known_options(checkpoint: Checkpoint) -> None:
-    checkpoint.require(**_ONE_VALUE)
+def require_known_options(checkpoint: Checkpoint, own: Sequence[str] = (), **one_value: object) -> None:
+    """A family may know options of its `own`, and others at only one value."""
+    fixed = {key: value for key, value in _ONE_VALUE.items() if key not in own} | one_value
+    checkpoint.require(**fixed)
+    known = {*_KNOWN, *own, *fixed}
     unknown = [
         f"{key} = {value!r:.40}"
         for key, value in checkpoint.config.items()
-        if value is not None and key not in _KNOWN and key not in _ONE_VALUE and not _KNOWN_KINDS.search(key)
+        if value is not None and key not in known and not _KNOWN_KINDS.search(key)
     ]
     if unknown:
         raise AttnError(
