@@ -13,6 +13,7 @@ import transformers as hf
 from safetensors.numpy import load_file
 from sentence_transformers import SentenceTransformer
 
+from tests import decoders
 from tests.checkpoints import RECORDED, SENTENCES, seeded, write_checkpoint
 from tests.preprocessors import (
     PAIRS,
@@ -85,6 +86,35 @@ TINY = {
     ),
 }
 IMAGE_SIZES = {"dinov2": (32, 32), "vit-wide": (16, 26), "dinov2-wide": (16, 34)}
+GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 48, "vocab_size": 272}
+LLAMA = SIZES | {"vocab_size": 320, "intermediate_size": 96, "max_position_embeddings": 48}
+GROUPED = LLAMA | {"num_key_value_heads": 2}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+DECODERS = {
+    "gpt2": (hf.GPT2LMHeadModel, GPT2 | {"bos_token_id": 264, "eos_token_id": 264}),
+    "gpt2-untied": (
+        hf.GPT2LMHeadModel,
+        GPT2 | {"tie_word_embeddings": False, "n_inner": 80, "activation_function": "relu"},
+    ),
+    "llama": (hf.LlamaForCausalLM, GROUPED),
+    "llama-3": (hf.LlamaForCausalLM, GROUPED | {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
+    "llama-biased": (
+        hf.LlamaForCausalLM,
+        LLAMA
+        | {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "head_dim": 8,
+            "hidden_act": "gelu",
+            "rms_norm_eps": 0.01,
+        }
+        | {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}},
+    ),
+    "mistral": (hf.MistralForCausalLM, LLAMA | {"num_key_value_heads": 1, "sliding_window": 24}),
+    "qwen2": (hf.Qwen2ForCausalLM, GROUPED | {"tie_word_embeddings": True}),
+}
+REAL_DECODERS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 REAL = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": hf.AutoModelForSequenceClassification,
     "dslim/bert-base-NER": hf.AutoModelForTokenClassification,
@@ -188,6 +218,62 @@ def record_tokenizers(scratch):
     (RECORDED / "tokenizers.json").write_text(f"{{\n{lines}\n}}\n")
 
 
+def greedy(model, tokenizer, prompt, count):
+    """The new ids, and their text as it follows the prompt."""
+    if isinstance(prompt, str):
+        ids = tokenizer(prompt).input_ids
+    else:
+        ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+    new = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
+    return {"prompt": ids, "ids": new, "text": tokenizer.decode(new, skip_special_tokens=True)}
+
+
+def record_decoders(scratch):
+    recorded, arrays = {"checkpoints": {}, "written": {}, "tokenizers": {}}, {}
+    for name, (kind, config) in DECODERS.items():
+        folder = scratch / f"decoder-{name}"
+        kind(kind.config_class(**config)).save_pretrained(folder)
+        shapes = {key: array.shape for key, array in load_file(folder / "model.safetensors").items()}
+        files = {
+            file: json.loads((folder / file).read_text())
+            for file in ("config.json", "generation_config.json")
+        }
+        recorded["checkpoints"][name] = {"files": files, "tensors": shapes}
+        model = kind.from_pretrained(write_checkpoint(folder, recorded["checkpoints"][name])).eval()
+        ids = np.random.RandomState(0).randint(0, config["vocab_size"], (1, 24))
+        arrays |= {
+            f"{name}/input_ids": ids,
+            f"{name}/logits": model(torch.tensor(ids)).logits.numpy()[..., ::8],
+        }
+        if (decoders.with_tokenizer(folder, name) / "tokenizer.json").exists():
+            tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+            prompts = decoders.PROMPTS + decoders.CHATS * bool(tokenizer.chat_template)
+            recorded["written"][name] = [greedy(model, tokenizer, one, 16) for one in prompts]
+    for name in decoders.WRITING_TOKENIZERS:
+        tokenizer = hf.AutoTokenizer.from_pretrained(decoders.write_tokenizer(scratch / name, name))
+        ids = [tokenizer(text).input_ids for text in decoders.WRITTEN_TEXTS]
+        recorded["tokenizers"][name] = {"ids": ids, "texts": tokenizer.decode(ids, skip_special_tokens=True)}
+    tokenizer = hf.AutoTokenizer.from_pretrained(scratch / "llama")
+    settings = {"chat_template": decoders.RICH_TEMPLATE, "add_generation_prompt": True, "tokenize": False}
+    recorded["chats"] = [tokenizer.apply_chat_template(chat, **settings) for chat in decoders.CHATS]
+    for name in REAL_DECODERS:
+        model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        tokenizer = hf.AutoTokenizer.from_pretrained(name)
+        ids = tokenizer(" ".join(SENTENCES), return_tensors="np").input_ids
+        arrays |= {
+            f"{name}/input_ids": ids,
+            f"{name}/logits": model(torch.tensor(ids)).logits.numpy()[..., :64],
+        }
+        chat = [{"role": "user", "content": decoders.QUESTION}]
+        recorded["written"][name] = [
+            greedy(model, tokenizer, chat if tokenizer.chat_template else SENTENCES[0], 16)
+        ]
+        recorded["tokenizers"][name] = {"ids": [tokenizer(text).input_ids for text in decoders.WRITTEN_TEXTS]}
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(one)}" for name, one in recorded.items())
+    (RECORDED / "decoders.json").write_text(f"{{\n{lines}\n}}\n")
+    np.savez_compressed(RECORDED / "decoders.npz", **arrays)
+
+
 def record_images(scratch):
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -229,3 +315,4 @@ if __name__ == "__main__":
         record_tokenizers(Path(folder))
         record_images(Path(folder))
         record_real()
+        record_decoders(Path(folder))
