@@ -4,7 +4,7 @@ UV_VERSION := 0.14.0
 ARGS ?= tflite --int8
 
 UV := .venv-uv/bin/uv
-SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --extra hub --extra images
+SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode --extra audio --extra hub --extra images
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 

@@ -126,7 +126,7 @@ def test_a_layers_inputs_come_from_the_blocks_before_it(tmp_path):
 @pytest.mark.parametrize(
     ("name", "config", "options", "message"),
     [
-        ("bert", {"model_type": "gpt2"}, {}, "model type 'gpt2', which is not implemented"),
+        ("bert", {"model_type": "t5"}, {}, "model type 't5', which is not implemented"),
         ("bert", {"position_embedding_type": "relative_key"}, {}, "position_embedding_type"),
         ("bert", {"is_decoder": True}, {}, "is_decoder"),
         ("bert", {"hidden_act": "mish"}, {}, "activation 'mish'"),
