@@ -1,0 +1,123 @@
+"""Write the tokens of one window: the likeliest at each step that Whisper's rules allow.
+
+They come as segments, each `timestamp text... timestamp`. The last may lack its end, or its text too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from attn_runtime.arrays import Array, Arrays
+from attn_runtime.bundle.transcription import Transcription
+
+FEATURES, TOKENS = "input_features", "decoder_input_ids"
+ENGLISH = "en"
+# Whisper's own rule: a window is silent if the model says so, and is unsure of the words too.
+NO_SPEECH_PROBABILITY, SURE_LOG_PROBABILITY = 0.6, -1.0
+# A loop is a phrase this many times in a row, over this many tokens. People repeat themselves less.
+LOOP_REPEATS, LOOP_TOKENS = 5, 32
+MAX_LOOPS = 3  # in one window
+
+
+class Decoder(Protocol):
+    """What is needed of a stream that has heard the window."""
+
+    @property
+    def limit(self) -> int | None: ...
+
+    def advance(self, given: Arrays, /) -> Arrays: ...
+
+    def reset(self) -> None: ...
+
+
+class Decoded(NamedTuple):
+    language: str
+    prompt: list[int]
+    tokens: list[int]  # without the end token
+    is_speech: bool
+
+
+def decode(stream: Decoder, task: Transcription, language: str | None, translate: bool = False) -> Decoded:
+    """Without a `language`, the model's likeliest is taken."""
+
+    def after(tokens: Sequence[int]) -> Array:
+        return stream.advance({TOKENS: np.array([tokens], np.int32)})[str(task.output)][0, -1]
+
+    prompt, logits = [task.start], after([task.start])
+    is_doubtful = logits[task.no_speech] - _log_sum(logits) > math.log(NO_SPEECH_PROBABILITY)
+    if task.languages:
+        language = language or list(task.languages)[logits[list(task.languages.values())].argmax()]
+        aim = task.translate if translate else task.transcribe
+        prompt += [task.languages[language], *([] if aim is None else [aim])]
+        logits = after(prompt[1:])
+
+    suppressed, room = np.array(task.suppressed, np.intp), (stream.limit or 0) - len(prompt)
+    tokens: list[int] = []
+    scores: list[float] = []  # log-probabilities, which take a pass over the vocabulary; so only if in doubt
+    loops = 0
+    while True:
+        logits[suppressed] = -np.inf
+        words, times, earliest = _allowed(task, tokens, logits)
+        token = _likeliest(words, times, earliest, task.end)
+        if is_doubtful:
+            scores.append(float(logits[token]) - _log_sum(np.concatenate([words, times])))
+        if token == task.end:
+            break
+        tokens.append(token)
+        if (again := _loop_start(tokens)) is not None:
+            # Go back to where the phrase first came again, and take the next best token there.
+            repeated, loops = tokens[again], loops + 1
+            del tokens[again:], scores[again:]
+            if loops == MAX_LOOPS:
+                break
+            stream.reset()
+            logits = after(prompt + tokens)
+            logits[repeated] = -np.inf
+        elif len(tokens) < room:
+            logits = after([token])
+        else:
+            break
+    is_speech = not is_doubtful or sum(scores) > SURE_LOG_PROBABILITY * len(scores)
+    return Decoded(language or ENGLISH, prompt, tokens, is_speech)
+
+
+def _allowed(task: Transcription, tokens: list[int], logits: Array) -> tuple[Array, Array, int]:
+    """The logits of the text, which finish with the end token's; those of the times; the first time's id."""
+    first, words = task.first_timestamp, logits[: task.end + 1]
+    if not tokens:
+        ticks = None if task.latest_first_tick is None else task.latest_first_tick + 1
+        return words[:0], logits[first:][:ticks], first
+    if tokens[-1] < first:  # within a segment, which ends later than it starts
+        earliest = next(token for token in reversed(tokens) if token >= first) + 1
+        return words, logits[earliest:], earliest
+    if len(tokens) == 1 or tokens[-2] >= first:  # a segment has just started
+        return words, logits[:0], first
+    return words[-1:], logits[tokens[-1] :], tokens[-1]
+
+
+def _likeliest(words: Array, times: Array, earliest: int, end: int) -> int:
+    """Neighbouring times share their probability, so they compete with the best word all together."""
+    if len(words):
+        best = int(words.argmax())
+        if not len(times) or words[best] >= _log_sum(times):
+            return end + 1 - len(words) + best
+    return earliest + int(times.argmax())
+
+
+def _log_sum(logits: Array) -> float:
+    top = float(logits.max())
+    return top + math.log(np.exp(logits - top).sum())
+
+
+def _loop_start(tokens: list[int]) -> int | None:
+    """If the tokens end in a loop, where its second round starts. Timed repeats differ, so they are none."""
+    for period in range(1, len(tokens) // LOOP_REPEATS + 1):
+        if tokens[-1] == tokens[-1 - period]:
+            span = max(LOOP_REPEATS * period, LOOP_TOKENS)
+            if span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]:
+                return len(tokens) - span + period
+    return None
