@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +20,7 @@ from attn_export.options import MAX_LENGTH
 from attn_runtime.arrays import Array, reading
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks import images
+from attn_runtime.tasks.speech import audio
 
 PIECE_BYTES = 4 << 20
 MAX_SAMPLE_BYTES = 1 << 30
@@ -27,9 +28,9 @@ MAX_SAMPLE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Data:
-    """Each piece is a string, a pair of strings, an image or its `Path`, an array or a dict of arrays.
+    """Each piece is a string, a pair of strings, an image, an array, a dict of arrays, or a `Path`.
 
-    Arrays may or may not have a batch axis.
+    A path is an image's or a recording's. Arrays may or may not have a batch axis.
     """
 
     label: str
@@ -42,7 +43,11 @@ class Data:
 
     @property
     def is_images(self) -> bool:
-        return _is_image(self.first)
+        return _is_image(self.first) and not self.is_audio
+
+    @property
+    def is_audio(self) -> bool:
+        return isinstance(self.first, os.PathLike) and str(self.first).lower().endswith(audio.SUFFIXES)
 
     def first_array(self, name: str) -> Array | None:
         """A look at one input, for sources that take their shapes from the data."""
@@ -97,20 +102,28 @@ def _plain(piece: Any) -> Iterable[Any]:
 def _from_path(path: Path) -> Iterator[Any]:
     if not path.exists():
         raise AttnError(
-            f"{path} does not exist. Expected .npy, .npz, a text file, or a folder of arrays or images."
+            f"{path} does not exist. "
+            "Expected .npy, .npz, a text file, or a folder of arrays, images or WAV or FLAC files."
         )
     if path.is_dir():
         visible = (file for file in sorted(path.iterdir()) if not file.name.startswith("."))
         arrays = [file for file in visible if file.suffix.lower() in (".npy", ".npz")]
-        yield from chain.from_iterable(map(_from_numpy, arrays)) if arrays else images.files_under(path)
+        yield from chain.from_iterable(map(_from_numpy, arrays)) if arrays else _media_under(path)
     elif path.suffix.lower() in (".npy", ".npz"):
         yield from _from_numpy(path)
-    elif path.suffix.lower() in images.SUFFIXES:
+    elif path.suffix.lower() in (*images.SUFFIXES, *audio.SUFFIXES):
         yield path
     else:
         if path.is_file():
             sum(1 for _ in texts.of_file(path))  # a bad line is reported before the slow work starts
         yield from texts.of_file(path)
+
+
+def _media_under(folder: Path) -> Iterator[Path]:
+    """Recordings or images, whichever the folder has more of: an album has a cover."""
+    recordings = list(audio.files_under(folder))
+    pictures = sum(1 for _ in islice(images.files_under(folder), len(recordings) + 1))
+    return images.files_under(folder) if pictures > len(recordings) else iter(recordings)
 
 
 class _Rows:

@@ -9,13 +9,17 @@ from functools import partial
 from typing import Any
 
 from attn_export.data.reading import Data
+from attn_export.data.speech.features import hears
+from attn_export.data.speech.recogniser import Recogniser
+from attn_export.data.speech.recordings import windows_of
 from attn_export.model.original import Forward, Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
-from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.signature import Lengths, Role, Signature
 from attn_runtime.bundle.task import Images, Task, Text
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks import images, raw
+from attn_runtime.tasks.speech.decoding import FEATURES, TOKENS
 
 MAX_WAITING_BATCHES, MAX_SHORT_ROWS = 8, 32
 
@@ -30,29 +34,35 @@ def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arr
                 one = {name: array[row : row + 1] if array.ndim else array for name, array in named.items()}
                 arrays, _, lengths = inputs.validate(signature, one)
                 signature.graph_for(lengths)
+                if isinstance(original, Recogniser) and TOKENS not in one:
+                    arrays[TOKENS] = original.own_tokens(arrays[FEATURES])
                 yield {spec.name: arrays[spec.name].copy() for spec in signature.inputs}  # frees the piece
         except AttnError as error:
             raise AttnError(f"{data.label} does not fit the model: {error}") from None
 
 
 def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any]:
-    """Text and images go through the code that prepares them on the device."""
+    """Text, images and audio go through the code that prepares them on the device."""
     settings, spec = original.task.preprocessor, original.signature.inputs[0]
-    if not (data.is_text or data.is_images):
+    if not (data.is_text or data.is_images or data.is_audio):
         return data.pieces
-    if isinstance(settings, Images) and (data.is_images or os.path.isfile(str(data.first))):  # noqa: PTH113
+    is_path = data.is_text and os.path.isfile(str(data.first))  # noqa: PTH113
+    if hears(settings) and (data.is_audio or is_path):
+        return windows_of(data.pieces, original, data.label, notes)
+    if isinstance(settings, Images) and (data.is_images or is_path):
         return (
             {spec.name: images.prepare(settings, spec, one, "an image of the data")} for one in data.pieces
         )
     if data.is_text and original.read_text:
         return original.read_text(map(partial(_text_item, original.task), data.pieces), notes)
     found = (
-        "is text, and this source has no tokenizer"
+        f"is text, and this source {'takes audio' if hears(settings) else 'has no tokenizer'}"
         if data.is_text
-        else "holds images, and this source takes none"
+        else f"holds {'audio' if data.is_audio else 'images'}, and this source takes none"
     )
     expected = ", ".join(f"{one.name} {one.shape_text()}" for one in original.signature.inputs)
     others = "text, or " * bool(original.read_text) + "a folder of images, or " * isinstance(settings, Images)
+    others += "a folder of WAV or FLAC files, or " * hears(settings)
     raise AttnError(f"{data.label} {found}. Give {others}.npy or .npz arrays: {expected}.")
 
 
@@ -63,9 +73,10 @@ def _text_item(task: Task, item: Any) -> Any:
 
 
 def sample_bytes(signature: Signature) -> int:
-    """Of the longest graph's inputs and outputs."""
+    """Of the longest graph's inputs and outputs, but for logits, which are thinned before they are kept."""
     sizes = signature.sizes(signature.graphs[-1])
-    shapes = (spec.shape[1:] for spec in (*signature.inputs, *signature.outputs))
+    specs = (*signature.inputs, *signature.outputs)
+    shapes = (spec.shape[1:] for spec in specs if spec.role is not Role.LOGITS)
     longest = max(sizes.values(), default=1)
     return sum(
         4 * math.prod(one if isinstance(one, int) else sizes.get(one, longest) for one in shape)

@@ -16,10 +16,12 @@ from attn_export.data.samples import sample_bytes, samples_of
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.model.original import Original
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.signature import Role
 from attn_runtime.errors import AttnError
 
 HOLD_OUT_ONE_IN, MIN_HELD_OUT, MAX_HELD_OUT, MAX_TUNING, SYNTHETIC = 5, 2, 64, 16, 16
 HELD_OUT_BYTES = 32 << 20
+MAX_DECODED, MAX_DECODED_TUNING = 12, 4  # a decoder is judged on every token, one step at a time
 USER, MADE_UP = "user", "synthetic"
 Result = TypeVar("Result")
 
@@ -60,8 +62,10 @@ def split(
     data: Data | None, original: Original, seed: int, use: Callable[[Iterable[Arrays]], Result]
 ) -> tuple[Result, Split]:
     """Stream the samples that are not held out through `use`. Returns its result, and the division."""
-    capacity = int(np.clip(HELD_OUT_BYTES // sample_bytes(original.signature), MIN_HELD_OUT, MAX_HELD_OUT))
-    spare, count = min(MAX_TUNING, capacity), 0
+    decodes = any(spec.role is Role.LOGITS for spec in original.signature.outputs)
+    most, most_tuning = (MAX_DECODED, MAX_DECODED_TUNING) if decodes else (MAX_HELD_OUT, MAX_TUNING)
+    capacity = int(np.clip(HELD_OUT_BYTES // sample_bytes(original.signature), MIN_HELD_OUT, most))
+    spare, count = min(most_tuning, capacity), 0
     notes: list[str] = []
     held_out: list[Arrays] = []
     tuning: list[Arrays] = []

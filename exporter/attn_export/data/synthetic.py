@@ -9,6 +9,8 @@ from itertools import count
 import numpy as np
 
 from attn_export.data.profile import Level
+from attn_export.data.speech.babble import babble
+from attn_export.data.speech.features import hears
 from attn_export.model.original import Original, TextItem
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
@@ -26,11 +28,14 @@ def synthetic_samples(
     """An endless stream that visits each graph in turn, with padding in every other round.
 
     Values are at the `profile`'s level, with its spread times `calm`. A model that reads text gets prose,
-    and one that takes photographs gets pictures.
+    one that takes photographs gets pictures, and one that hears gets a voice.
     """
     random, signature = np.random.default_rng(seed), original.signature
     for turn in count():
         for graph in signature.graphs:
+            if hears(original.task.preprocessor):
+                yield babble(original, graph, _sentences(), random)
+                continue
             real_share = random.uniform(0.5, 1) if turn % 2 else 1.0
             sample = _from_prose(original, graph, random) or {
                 spec.name: _draw(original, spec, graph, (profile or {}).get(spec.name), calm, random)
@@ -41,11 +46,14 @@ def synthetic_samples(
             yield sample
 
 
+def _sentences() -> list[str]:
+    return files(__package__).joinpath("prose.txt").read_text("utf-8").splitlines()
+
+
 def _from_prose(original: Original, graph: Lengths, random: np.random.Generator) -> Arrays | None:
     if original.read_text is None:
         return None
-    signature = original.signature
-    sentences = files(__package__).joinpath("prose.txt").read_text("utf-8").splitlines()
+    signature, sentences = original.signature, _sentences()
     length = graph[0] if graph else token_limit(signature)
     text = " ".join(random.choice(sentences, min(length // _FEWEST_TOKENS_A_SENTENCE + 1, _MOST_SENTENCES)))
     item: TextItem = text

@@ -182,6 +182,6 @@ class Block(keras.layers.Layer):
 class Parts(keras.layers.Layer):
     """Holds a model's layers, so that they can be found and named."""
 
-    def __init__(self, layers: list[Any]) -> None:
-        super().__init__(name="encoder")
+    def __init__(self, layers: list[Any], name: str = "encoder") -> None:
+        super().__init__(name=name)
         self.parts = layers

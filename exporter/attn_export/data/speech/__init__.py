@@ -1,0 +1,1 @@
+"""Samples for a speech recogniser: from recordings, or made up."""

@@ -1,0 +1,30 @@
+"""An original that writes down speech."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from attn_export.model.original import Original
+from attn_runtime.arrays import Array
+from attn_runtime.bundle.transcription import Transcription
+from attn_runtime.tasks.speech.decoding import Decoder, decode
+from attn_runtime.tasks.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recogniser(Original):
+    task: Transcription
+    listen: Callable[[Array], Decoder]  # the float model, once it has heard these features
+
+    def own_tokens(self, features: Array) -> Array:
+        """[1, bins, frames] -> [1, tokens]: what the decoder is fed while it transcribes them."""
+        decoded = decode(self.listen(features), self.task, self.task.language)
+        return np.array([decoded.prompt + decoded.tokens], np.int32)
+
+    @cached_property
+    def vocabulary(self) -> Tokenizer:
+        return Tokenizer(str(self.tokenizer))

@@ -1,0 +1,1 @@
+"""Whisper whole: its decoder, and its settings for audio and for writing."""

@@ -1,0 +1,102 @@
+"""Join Whisper's encoder and decoder into one model."""
+
+from __future__ import annotations
+
+import re
+
+from attn_export.data.speech.recogniser import Recogniser
+from attn_export.model.original import Original, Tensor, Tensors
+from attn_export.options import Options
+from attn_export.sources.hub.blocks import Block, Family, Parts, norm
+from attn_export.sources.hub.checkpoint import Checkpoint
+from attn_export.sources.hub.settings.config import require_class
+from attn_export.sources.hub.settings.tokenizer import definition_of
+from attn_export.sources.hub.speech.decoder import Decoder
+from attn_export.sources.hub.speech.settings import GENERATION, audio_of, language_notes, task_of
+from attn_export.sources.hub.speech.uncached import Uncached
+from attn_export.sources.naming import stem_of
+from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
+from attn_runtime.errors import AttnError
+from attn_runtime.tasks.speech.decoding import FEATURES, TOKENS
+
+MIN_CONTEXT = 8  # the prompt, and a segment of a few tokens
+_NONE_UNUSED = re.compile(r"(?!)")
+
+
+def whole_whisper(checkpoint: Checkpoint, family: Family, options: Options) -> Original | None:
+    """None if only the encoder is wanted, or only it can be had."""
+    if options.stream is False:
+        return None
+    options.require_whole_model()
+    require_class(checkpoint, family.class_prefix, family.heads)
+    definition = _definition_if_whole(checkpoint, is_required=bool(options.stream))
+    if definition is None:
+        return None
+    checkpoint.require(scale_embedding=False)
+    context, stack, stem = _context(checkpoint, options), family.stack, family.stem()
+    task = task_of(checkpoint, audio_of(checkpoint, stem))
+    blocks = [Block(checkpoint, stack, index) for index in range(stack.count)]
+    final = norm(checkpoint, str(family.final_norm), "final_norm", stack)
+    decoder = Decoder(checkpoint, stack)
+    checkpoint.require_all_read(unused=_NONE_UNUSED)
+
+    def encode(features: Tensor) -> Tensor:
+        x = stem.run({FEATURES: features})
+        for block in blocks:
+            x = block(x)
+        return final(x)
+
+    def forward(inputs: Tensors) -> Tensors:
+        encoded = encode(inputs[FEATURES])
+        logits = decoder.logits(decoder.hidden(inputs[TOKENS], decoder.hear(encoded)))
+        return {"last_hidden_state": encoded, "logits": logits}
+
+    tokens = TensorSpec(TOKENS, "int32", (BATCH, SEQ), decoder.vocabulary, task.start, Role.TOKENS)
+    logits = TensorSpec("logits", "float32", (BATCH, SEQ, decoder.vocabulary), role=Role.LOGITS)
+    axes, name = (Axis(SEQ, (context,), pads=True),), stem_of(checkpoint.name)
+    return Recogniser(
+        name,
+        f"{name}: whisper, {stack.count} + {len(decoder.blocks)} blocks, width {stack.width}",
+        Parts([*stem.layers, *blocks, final, *decoder.layers], "whisper"),
+        forward,
+        Signature((*stem.inputs, tokens), (*family.head().outputs, logits), 1, axes, only_streams=True),
+        task=task,
+        notes=language_notes(checkpoint, task),
+        tokenizer=definition,
+        listen=Uncached(encode, decoder, context).listen,
+    )
+
+
+def _definition_if_whole(checkpoint: Checkpoint, is_required: bool) -> str | None:
+    """The tokenizer, if the checkpoint has all that transcribing takes."""
+    if checkpoint.settings(GENERATION).get("no_timestamps_token_id") is None:
+        lacking = f"{GENERATION} with no_timestamps_token_id"
+    elif (definition := definition_of(checkpoint)) is None:
+        lacking = "tokenizer"
+    elif not any(name.startswith("decoder.layers.") for name in checkpoint.tensors.unread):
+        lacking = "decoder"
+    else:
+        return definition
+    if is_required:
+        raise AttnError(
+            f"{checkpoint.name} has no {lacking}, so it cannot transcribe. Save the whole model and its "
+            "processor in one folder, or leave --stream out to export the encoder alone."
+        )
+    return None
+
+
+def _context(checkpoint: Checkpoint, options: Options) -> int:
+    """How many tokens one window may have."""
+    most = checkpoint.size("max_target_positions")
+    if (options.batch or 1) > 1:
+        raise AttnError(
+            f"--batch is {options.batch}; Whisper transcribes one recording at a time. "
+            "Leave the flag out, or add --no-stream to export the encoder alone."
+        )
+    context = options.lengths[-1] if options.lengths else most
+    if options.lengths[1:] or not MIN_CONTEXT <= context <= most:
+        raise AttnError(
+            f"--seq-len is {','.join(map(str, options.lengths or [most]))}; for Whisper it is the most "
+            f"tokens in one window, so give one number from {MIN_CONTEXT} to the checkpoint's {most}."
+        )
+    return context
