@@ -1,0 +1,98 @@
+"""Show that a model is causal, by changing the future and watching the past."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from attn_export.data.synthetic import synthetic_samples
+from attn_export.model.original import Original
+from attn_export.model.shadowing import replaced, walk
+from attn_export.model.tracing import LayerError
+from attn_export.streaming.graphs import Sequences
+from attn_runtime.arrays import Array, Arrays
+from attn_runtime.bundle.signature import Role
+
+TOLERANCE = 1e-4  # of the values' size; some kernels' rounding depends on their neighbours
+PADDED = (Role.MASK, Role.TOKENS)
+
+
+def _probes(original: Original, sequences: Sequences, padding: bool) -> Iterator[tuple[Arrays, Arrays, int]]:
+    """Two inputs, and how many positions they share. With `padding`, the last of those is padding."""
+    graphs, length = len(original.signature.graphs), sequences.length
+    first, other = islice(synthetic_samples(original, 0), graphs - 1, 3 * graphs, 2 * graphs)
+    for shared in sorted({1, length // 2 | 1, length - 1} - {length}):
+        one = {name: array.copy() for name, array in first.items()}
+        changed = dict(one)
+        for spec in sequences.inputs:
+            own, future = one[spec.name], other[spec.name]
+            if spec.role in PADDED:
+                future = np.maximum(future, 1)
+                own[own == 0] = 1
+                own[:, shared - 1] *= not padding
+            elif np.array_equal(own, future):
+                future = 1 - future
+            changed[spec.name] = np.concatenate([own[:, :shared], future[:, shared:]], 1).astype(own.dtype)
+        yield one, changed, shared
+
+
+def _differ(one: Array, other: Array, shared: int) -> bool:
+    one, other = (np.asarray(array[:1, :shared], np.float64) for array in (one, other))
+    return bool(np.linalg.norm(one - other) > TOLERANCE * np.linalg.norm(one))
+
+
+def _leak(original: Original, sequences: Sequences, padding: bool) -> tuple[Arrays, Arrays, int] | None:
+    for one, other, shared in _probes(original, sequences, padding):
+        before, after = (original.run(original.forward, feed) for feed in (one, other))
+        if any(_differ(before[spec.name], after[spec.name], shared) for spec in sequences.outputs):
+            return one, other, shared
+    return None
+
+
+def _results(original: Original, feed: Arrays, length: int) -> list[tuple[str, Array]]:
+    """Each layer's first result that has one position for each, or none, in the order in which they finish."""
+    found = []
+
+    def noted(path: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        first = next(filter(tf.is_tensor, keras.tree.flatten(result)), None)
+        if first is not None and first.shape[1:2] == [length] and first.shape[2:] != [length, length]:
+            found.append((path, np.asarray(first)))
+        return result
+
+    with replaced((layer, partial(noted, path, layer.call)) for path, layer in walk(original.root).items()):
+        original.run(original.forward, feed)
+    return found
+
+
+def require_causal(original: Original, sequences: Sequences) -> None:
+    leak = _leak(original, sequences, padding=False)
+    if leak is None:
+        return
+    *feeds, shared = leak
+    pairs = zip(*(_results(original, feed, sequences.length) for feed in feeds), strict=True)
+    path = next(
+        (path for (path, one), (_, other) in pairs if _differ(one, other, shared)), original.root.name
+    )
+    advice = (
+        "Add --causal"
+        if original.is_one_layer
+        else "Make it causal (use_causal_mask=True, padding='causal', no pooling over time) and train again"
+    )
+    raise LayerError(
+        f"layer {path!r} looks ahead: its results up to position {shared - 1} change with later inputs, and "
+        f"--stream needs a causal model. {advice}, or export without --stream."
+    )
+
+
+def padding_looks_ahead(original: Original, sequences: Sequences) -> bool:
+    """Keras's attention gives a padded position the mean of all values, those to come too."""
+    return any(spec.role in PADDED for spec in sequences.inputs) and bool(
+        _leak(original, sequences, padding=True)
+    )

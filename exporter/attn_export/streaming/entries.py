@@ -1,0 +1,99 @@
+"""Decide whether a model streams, and find the signatures of its step and its start."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from attn_export.model.original import Tensor, Tensors
+from attn_export.quantize.plan import Plan
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.survey import Survey
+from attn_export.streaming.causality import PADDED, padding_looks_ahead, require_causal
+from attn_export.streaming.graphs import Graphs, Sequences, in_step
+from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
+from attn_runtime.errors import AttnError
+from attn_runtime.streams.names import CACHE, LAST, NEW, START, STEP
+
+CHUNK = 64  # positions at once. More gain little, and the scores of the new positions grow with its square.
+FIRST_CACHE, CACHE_FACTOR = 128, 4  # static sizes are for tflite-runtime, which packs the weights for each
+
+
+def _cache_sizes(length: int) -> tuple[int, ...]:
+    sizes = (FIRST_CACHE * CACHE_FACTOR**power for power in range(4))
+    return (*(size for size in sizes if size < length), length)
+
+
+def _traced(graphs: Graphs, given: list[TensorSpec]) -> tuple[Tensors, Tensors]:
+    """The outputs of a step of one position, and of the start."""
+
+    def placeholder(spec: TensorSpec) -> Tensor:
+        sizes: dict[Any, Any] = {BATCH: 1, NEW: 1, CACHE: None}
+        return tf.compat.v1.placeholder(spec.dtype, [sizes.get(size, size) for size in spec.shape])
+
+    with tf.__internal__.FuncGraph("step").as_default():
+        return graphs.step(placeholder), graphs.start({spec.name: placeholder(spec) for spec in given})
+
+
+def _described(name: str, tensor: Tensor) -> TensorSpec:
+    return TensorSpec(name, tensor.dtype.name, (BATCH, *tensor.shape[1:]))
+
+
+def with_stream(survey: Survey, draft: Plan) -> Survey:
+    original, signature = survey.original, survey.original.signature
+    if signature.batch > 1 and not original.any_batch:
+        raise AttnError(
+            f"--stream takes one sequence at a time, and the model fixes its batch at {signature.batch}. "
+            "Build it without a batch size, and load its weights."
+        )
+    sequences = Sequences.of(signature)
+    if sequences.length < 2:
+        raise AttnError("--stream needs room for earlier positions. Give a --seq-len of 2 or more.")
+    least = 0
+    if not signature.only_streams:  # those models are ours, and causal
+        require_causal(original, sequences)
+        least = int(padding_looks_ahead(original, sequences))
+
+    graphs, longest = Graphs(survey, draft, Dialect()), signature.sizes(signature.graphs[-1])
+    given = [
+        replace(spec, name=f"{START}/{spec.name}")
+        for spec in signature.inputs
+        if spec not in sequences.inputs
+    ]
+    fixed = [replace(spec, shape=tuple(longest.get(size, size) for size in spec.shape)) for spec in given]
+    outputs, started = _traced(graphs, fixed)
+    step = graphs.traced
+    assert step
+
+    own = {in_step(spec) for spec in sequences.inputs if spec.role in PADDED}
+    inputs = tuple(replace(spec, least=least) if spec in own else spec for spec in step.inputs)
+    names = {spec.name for spec in inputs}
+    answers = [spec for spec in map(in_step, sequences.outputs) if spec.name in outputs]
+    answers = [
+        replace(spec, shape=(BATCH, 1, *spec.shape[2:])) if LAST in names else spec for spec in answers
+    ]
+    shapes = {spec.name: tuple(NEW if size == CACHE else size for size in spec.shape) for spec in inputs}
+    updates = [TensorSpec(state.update, "float32", shapes[state.input]) for state in step.state]
+    # What is carried from one position to the next goes a position at a time.
+    chunks = (1, min(CHUNK, sequences.length)) if all(state.axis for state in step.state) else (1,)
+    axes = [Axis(NEW, chunks, pads=True, is_free=len(chunks) > 1)]
+    if any(CACHE in spec.shape for spec in inputs):
+        axes.append(Axis(CACHE, _cache_sizes(sequences.length), pads=True, is_free=True))
+    entries = [Signature(inputs, (*answers, *updates), 1, tuple(axes), STEP, tuple(step.state))]
+
+    if started and not given:
+        raise AttnError(
+            "an output of the model does not depend on its input. Remove it, or export without --stream."
+        )
+    if given:
+        used = {size for spec in given for size in spec.shape}
+        kept = tuple(
+            replace(axis, lengths=axis.lengths[-1:], is_free=False)
+            for axis in signature.axes
+            if axis.name in used
+        )
+        made = tuple(_described(name, tensor) for name, tensor in started.items())
+        entries.append(Signature(tuple(given), made, 1, kept, START, tuple(step.given)))
+    return replace(survey, original=replace(original, stream=tuple(entries)))

@@ -1,0 +1,154 @@
+"""The forward passes of a stream's two entry points: the step, and the start for inputs that come whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from attn_export.model.original import BEFORE_LOGITS, Forward, Tensor, Tensors
+from attn_export.quantize.plan import Plan
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.survey import Survey
+from attn_export.streaming.rules import along_axes, elementwise, products, shapes
+from attn_export.streaming.step import Step
+from attn_export.streaming.values import CannotStream, Fixed, Flow, Value
+from attn_export.streaming.whole import Whole
+from attn_runtime.bundle.signature import BATCH, Role, Signature, TensorSpec
+from attn_runtime.errors import AttnError
+from attn_runtime.streams.names import NEW, START, STEP
+
+RULES: dict[str, Any] = {**along_axes.RULES, **elementwise.RULES, **products.RULES, **shapes.RULES}
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Which of a model's tensors have the stream's positions as their second axis."""
+
+    length: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @classmethod
+    def of(cls, signature: Signature) -> Sequences:
+        """The sequence is the one that the model answers for."""
+        sizes = {spec.shape[1] for spec in signature.inputs if spec.shape[1:]} - {None, 1}
+        answers = [spec for spec in signature.outputs if spec.role is not Role.ATTENTION and spec.shape[1:]]
+        found = [spec.shape[1] for spec in answers if spec.shape[1] in sizes]
+        if not found:
+            given, made = (
+                ", ".join(spec.shape_text() for spec in side)
+                for side in (signature.inputs, signature.outputs)
+            )
+            raise AttnError(
+                f"--stream needs an output for each position, and the model takes {given} and gives {made}. "
+                "End it before it pools or picks the last position, or export without --stream."
+            )
+        size = min(found, key=lambda one: isinstance(one, int))  # a free axis, if there is one
+        inputs, outputs = (
+            tuple(spec for spec in side if spec.shape[1:2] == (size,)) for side in (signature.inputs, answers)
+        )
+        return cls(signature.sizes(signature.graphs[-1]).get(size, size), inputs, outputs)  # type: ignore[arg-type]
+
+
+def in_step(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, name=f"{STEP}/{spec.name}", shape=(BATCH, NEW, *spec.shape[2:]))
+
+
+class Graphs:
+    def __init__(self, survey: Survey, plan: Plan, dialect: Dialect) -> None:
+        signature, self._dialect = survey.original.signature, dialect
+        self.sequences = Sequences.of(signature)
+        results = [spec.name for spec in signature.outputs if spec.role is not Role.ATTENTION]
+        self.whole = Whole(survey, plan, dialect, [spec.name for spec in self.sequences.inputs], results)
+        self.traced: Step | None = None
+
+    def step(self, feed: Callable[[TensorSpec], Tensor]) -> Tensors:
+        whole = self.whole
+        self.traced = step = Step(whole, self._dialect, self.sequences.length, feed)
+        values: dict[Any, Value] = {}
+        for spec in self.sequences.inputs:
+            source = whole.inputs[spec.name]
+            values[source.ref()] = Flow(step.input(in_step(spec)), tuple(source.shape), 1)
+
+        def value_of(tensor: Tensor) -> Value:
+            if tensor.op not in whole.streamed:
+                return Fixed(tensor, whole.constants.get(tensor.ref()))
+            if tensor.ref() not in values:
+                raise whole.refusal(
+                    tensor.op, "its state after the last position is read, where only its sequence may be"
+                )
+            return values[tensor.ref()]
+
+        for operation in (one for one in whole.streamed if one.inputs):
+            try:
+                results = _stepped(step, operation, list(map(value_of, operation.inputs)))
+            except CannotStream as reason:
+                raise whole.refusal(operation, str(reason)) from None
+            values |= {old.ref(): new for old, new in zip(operation.outputs, results, strict=False)}
+
+        outputs = {}
+        for name, tensor in whole.outputs.items():
+            value = value_of(tensor)
+            if isinstance(value, Flow) and (value.axis, value.shape[value.axis], value.lead) == (
+                1,
+                step.length,
+                0,
+            ):
+                outputs[f"{STEP}/{name}"] = value.tensor
+            elif not isinstance(value, Fixed):
+                raise whole.refusal(
+                    tensor.op, f"output {name!r} does not have the positions as its second axis"
+                )
+        return outputs | step.updates
+
+    def start(self, inputs: Tensors) -> Tensors:
+        """Trace the step first, which says what it needs."""
+        assert self.traced
+        whole = self.whole
+        made = {tensor.ref(): inputs.get(f"{START}/{name}") for name, tensor in whole.inputs.items()}
+
+        def tensor_of(old: Tensor) -> Tensor:
+            return made[old.ref()] if old.ref() in made else tf.constant(whole.constants[old.ref()])
+
+        for operation in (one for one in whole.given if one.inputs):
+            results = whole.redo(operation, list(map(tensor_of, operation.inputs)), self._dialect)
+            made |= {
+                old.ref(): tf.reshape(new, old.shape)
+                for old, new in zip(operation.outputs, results, strict=True)
+            }
+        outputs = {
+            f"{START}/{name}": tensor_of(one)
+            for name, one in whole.outputs.items()
+            if one.op not in whole.streamed
+        }
+        return outputs | {
+            state.update: arrange(tensor_of(old)) for state, (old, arrange) in self.traced.given.items()
+        }
+
+
+def _stepped(step: Step, operation: Any, values: list[Value]) -> list[Value]:
+    flow = values[0]
+    if BEFORE_LOGITS in operation.name and isinstance(flow, Flow):
+        return [replace(flow, tensor=tf.gather(flow.tensor, step.last, axis=flow.axis))]
+    if operation.type not in RULES:
+        raise CannotStream(f"it uses {operation.type}, for which there is no step")
+    if not all(output.shape.is_fully_defined() for output in operation.outputs):
+        raise CannotStream("a shape in it depends on the input's values")
+    return list(RULES[operation.type](step, operation, values))
+
+
+def forwards(survey: Survey, plan: Plan, dialect: Dialect) -> list[tuple[Signature, Forward]]:
+    """Each entry point that the file has graphs for. Trace them in this order."""
+    original = survey.original
+    found = [] if original.signature.only_streams else [(original.signature, survey.lowered(plan, dialect))]
+    if not original.stream:
+        return found
+    graphs = Graphs(survey, plan, dialect)
+
+    def step(inputs: Tensors) -> Tensors:
+        return graphs.step(lambda spec: inputs[spec.name])
+
+    return [*found, *zip(original.stream, (step, graphs.start), strict=False)]

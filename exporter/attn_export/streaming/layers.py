@@ -1,0 +1,83 @@
+"""Stock layers that are no sites, and whose own operations hide what they do along the sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from attn_export.model.original import Tensor
+from attn_export.model.shadowing import walk
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.kinds.recurrent import run_recurrence
+
+layers = keras.layers
+
+
+def _taps(layer: Any, x: Tensor) -> Tensor:
+    """[batch, seq, channels] -> [batch, seq, taps, channels]"""
+    (size,), (gap,) = layer.kernel_size, layer.dilation_rate
+    reach = (size - 1) * gap
+    x = tf.pad(x, [(0, 0), (reach, 0), (0, 0)]) if layer.padding == "causal" else x
+    return tf.stack([x[:, tap * gap : x.shape[1] - reach + tap * gap] for tap in range(size)], 2)
+
+
+def _by_groups(taps: Tensor, kernel: Tensor, groups: int) -> Tensor:
+    """`kernel` is [taps, channels of a group, filters]."""
+    batch, length, size, _ = taps.shape
+    split = tf.reshape(taps, [batch, length, size, groups, -1])
+    y = tf.einsum("btkgc,kcgf->btgf", split, tf.reshape(kernel, [*kernel.shape[:2], groups, -1]))
+    return tf.reshape(y, [batch, length, -1])
+
+
+def _convolution(layer: Any, inputs: Tensor) -> Tensor:
+    taps = _taps(layer, inputs)
+    if isinstance(layer, layers.Conv1D):
+        y = _by_groups(taps, layer.kernel, layer.groups)
+    else:
+        is_separable = isinstance(layer, layers.SeparableConv1D)
+        kernel = layer.depthwise_kernel if is_separable else layer.kernel
+        y = _by_groups(taps, tf.reshape(kernel, [kernel.shape[0], 1, -1]), inputs.shape[-1])
+        y = tf.matmul(y, layer.pointwise_kernel[0]) if is_separable else y
+    return layer.activation(y if layer.bias is None else y + layer.bias)
+
+
+def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
+    y = layer.layer(tf.reshape(inputs, [-1, *inputs.shape[2:]]))
+    return tf.reshape(y, [*inputs.shape[:2], *y.shape[1:]])
+
+
+def _recurrent(
+    dialect: Dialect,
+    layer: Any,
+    sequences: Tensor,
+    initial_state: Any = None,
+    mask: Any = None,
+    training: Any = None,
+) -> Any:
+    start = layer.get_initial_state(sequences.shape[0]) if initial_state is None else initial_state
+
+    def advance(dialect: Dialect, given: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        output, after = layer.cell(given, keras.tree.pack_sequence_as(start, states))
+        return [output, *keras.tree.flatten(after)]
+
+    return run_recurrence(layer, dialect, advance, sequences, keras.tree.flatten(start), mask, 0)
+
+
+def _is_stock(layer: Any, *kinds: Any) -> bool:
+    return any(isinstance(layer, kind) and type(layer).call is kind.call for kind in kinds)
+
+
+def plain_calls(root: Any, dialect: Dialect) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    for layer in walk(root).values():
+        if _is_stock(layer, layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D):
+            is_valid = layer.padding != "same" or layer.kernel_size == (1,)
+            if is_valid and layer.strides == (1,) and layer.data_format == "channels_last":
+                yield layer, partial(_convolution, layer)
+        elif _is_stock(layer, layers.TimeDistributed):
+            yield layer, partial(_distributed, layer)
+        elif _is_stock(layer, layers.RNN, layers.SimpleRNN, layers.LSTM, layers.GRU):
+            yield layer, partial(_recurrent, dialect, layer)

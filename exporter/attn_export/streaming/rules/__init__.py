@@ -1,0 +1,1 @@
+"""How each operation of the whole sequence is done on new positions only."""

@@ -1,0 +1,137 @@
+"""Operations that work along some axes, and leave the others alone. Time has to be one of the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from attn_export.streaming.marking import MARK
+from attn_export.streaming.rules import pairs
+from attn_export.streaming.step import Step
+from attn_export.streaming.values import LOOKS_AHEAD, CannotStream, Fixed, Flow, Pairs, Value, constant_of
+
+
+def _apart(
+    step: Step, operation: Any, values: Sequence[Value], axes: Iterable[int], shift: int = 0
+) -> list[Value]:
+    """For an operation with one flow, which it reads along `axes`. `shift` is how far time moves."""
+    flow, *others = (value for value in values if not isinstance(value, Fixed))
+    if others or not isinstance(flow, Flow):
+        raise CannotStream(f"it uses {operation.type} on scores, or on two sequences")
+    if flow.axis in (axis % len(flow.shape) for axis in axes):
+        raise CannotStream(LOOKS_AHEAD)
+    inputs = [step.fixed(value) if isinstance(value, Fixed) else flow.tensor for value in values]
+    return [
+        replace(flow, tensor=new, shape=tuple(old.shape), axis=flow.axis + shift)
+        for old, new in zip(operation.outputs, step.whole.redo(operation, inputs, step.dialect), strict=True)
+    ]
+
+
+def _axes(operation: Any, value: Value) -> list[int]:
+    return [int(axis) % len(operation.inputs[0].shape) for axis in np.ravel(constant_of(value))]
+
+
+def reduction(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    value, axes = values[0], _axes(operation, values[1])
+    if isinstance(value, Pairs):
+        return [pairs.over_keys(operation, value, axes)]
+    assert isinstance(value, Flow)
+    drops = len(operation.outputs[0].shape) < len(value.shape)
+    return _apart(step, operation, values, axes, -sum(axis < value.axis for axis in axes) * drops)
+
+
+def along_the_last(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    if isinstance(values[0], Pairs) and operation.type == "Softmax":
+        return [pairs.softmax(values[0])]
+    return _apart(step, operation, values, [-1])
+
+
+def along_given(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    return _apart(step, operation, values, _axes(operation, values[1]))
+
+
+def running_sum(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    flow = values[0]
+    if (
+        not isinstance(flow, Flow)
+        or _axes(operation, values[1]) != [flow.axis]
+        or operation.get_attr("reverse")
+    ):
+        return along_given(step, operation, values)
+    step.require_plain(flow)
+    stored, update = step.carried(pairs.without_lengths(flow.shape, [flow.axis]))
+    before = tf.cast(stored, flow.tensor.dtype)
+    update(before + flow.tensor)
+    return [replace(flow, tensor=before if operation.get_attr("exclusive") else before + flow.tensor)]
+
+
+def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    table, indices = values[:2]
+    axis = _axes(operation, values[2])[0] if values[2:] else 0
+    if operation.get_attr("batch_dims"):
+        raise CannotStream("it gathers with batch_dims")
+    if isinstance(table, Flow):
+        return _apart(
+            step, operation, values, [axis], (len(operation.inputs[1].shape) - 1) * (axis < table.axis)
+        )
+    return _apart(step, operation, values, [], axis)
+
+
+def one_hot(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    flow = values[0]
+    return _apart(
+        step,
+        operation,
+        values,
+        [],
+        int(isinstance(flow, Flow) and 0 <= operation.get_attr("axis") <= flow.axis),
+    )
+
+
+def by_image(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    """Each position is an image of its own, as under TimeDistributed."""
+    return _apart(step, operation, values, [1, 2, 3])
+
+
+def _recurrence(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    mark = step.whole.marking.mark_of(operation)
+    sequences, starts = values[: mark.recurs], values[mark.recurs :]
+    flows = [one for one in sequences if isinstance(one, Flow)]
+    if (
+        len(flows) < len(sequences)
+        or any(flow.axis for flow in flows)
+        or not all(isinstance(one, Fixed) for one in starts)
+    ):
+        raise CannotStream("its steps do not follow the sequence, or start from a summary of it")
+    step.require_plain(*flows)
+    # State starts as zeros, so it holds the difference from the layer's own start.
+    carried = [(step.fixed(one), *step.carried(one.shape)) for one in starts if isinstance(one, Fixed)]
+    after = mark.run(
+        step.dialect, [start + stored for start, stored, _ in carried], [flow.tensor[0] for flow in flows]
+    )
+    for (start, _, update), tensor in zip(carried, after, strict=True):
+        update(tensor - start)
+    return [Flow(tf.expand_dims(after[0], 1), tuple(operation.outputs[0].shape), 1)]
+
+
+def marked(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    if step.whole.marking.mark_of(operation).recurs:
+        return _recurrence(step, operation, values)
+    is_look_up = operation.inputs[0].dtype.is_integer
+    return _apart(step, operation, values, [] if is_look_up else [-1])
+
+
+RULES = {
+    **dict.fromkeys(("All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum"), reduction),
+    **dict.fromkeys(("LogSoftmax", "Softmax", "TopKV2"), along_the_last),
+    **dict.fromkeys(("AvgPool", "Conv2D", "DepthwiseConv2dNative", "MaxPool"), by_image),
+    **dict.fromkeys(("GatherV2", "ResourceGather"), gather),
+    "Cumsum": running_sum,
+    "OneHot": one_hot,
+    "ReverseV2": along_given,
+    MARK: marked,
+}

@@ -1,0 +1,212 @@
+"""Operations that only move values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from attn_export.streaming.rules.pairs import without_lengths
+from attn_export.streaming.step import Step
+from attn_export.streaming.values import (
+    CannotStream,
+    Fixed,
+    Flow,
+    Pairs,
+    Value,
+    constant_of,
+    located,
+    opened,
+)
+
+_SHIFTS = "it takes some positions of the sequence only, or shifts them without padding first"
+
+
+def _shape(operation: Any) -> tuple[int, ...]:
+    return tuple(operation.outputs[0].shape)
+
+
+def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int, ...]) -> Value:
+    if isinstance(value, Pairs):
+        query, key = (located(before, at, 1, step.length, shape)[0] for at in value.axes)
+        if shape[query] != step.length or shape[key] != step.length:
+            raise CannotStream("it merges an axis of its scores with another")
+        return replace(
+            value, heads=value.heads.reshape(without_lengths(shape, (query, key))), axes=(query, key)
+        )
+    if not isinstance(value, Flow):
+        raise CannotStream("a shape in it depends on the input's values")
+    axis, inner = located(before, value.axis, value.inner, step.length + value.lead, shape)
+    return Flow(tf.reshape(value.tensor, opened(shape, axis)), shape, axis, inner, value.lead)
+
+
+def reshape(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    return [_reshaped(step, values[0], operation.inputs[0].shape, _shape(operation))]
+
+
+def transpose(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    value, order = values[0], [at % len(_shape(operation)) for at in constant_of(values[1])]
+    if isinstance(value, Pairs):
+        query, key = map(order.index, value.axes)
+        return [replace(value, heads=value.heads.transpose(order), axes=(query, key))]
+    assert isinstance(value, Flow)
+    return [
+        replace(
+            value,
+            tensor=tf.transpose(value.tensor, order),
+            shape=_shape(operation),
+            axis=order.index(value.axis),
+        )
+    ]
+
+
+def repeat(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    """Tile and BroadcastTo."""
+    shape, own = _shape(operation), tuple(operation.inputs[0].shape)
+    before = (1,) * (len(shape) - len(own)) + own
+    value, times = _reshaped(step, values[0], own, before), np.floor_divide(shape, before)
+    assert not isinstance(value, Fixed)
+    if (times[list(value.axes) if isinstance(value, Pairs) else [value.axis]] > 1).any():
+        raise CannotStream("it repeats the sequence")
+    if isinstance(value, Pairs):
+        return [replace(value, heads=np.tile(value.heads, times))]
+    tensor = value.tensor
+    for axis in np.flatnonzero(times > 1):  # XNNPACK has no tiling
+        tensor = tf.concat([tensor] * times[axis], int(axis))
+    return [replace(value, tensor=tensor, shape=shape)]
+
+
+def _cut(
+    step: Step, value: Value, before: Sequence[int], ranges: Sequence[range], shape: tuple[int, ...]
+) -> Value:
+    """The entries in `ranges` along each axis, in a shape that may have other axes of size 1."""
+    sizes = tuple(map(len, ranges))
+    index = [
+        slice(None) if one == range(size) else slice(one.start, None if one.stop < 0 else one.stop, one.step)
+        for one, size in zip(ranges, before, strict=True)
+    ]
+    if isinstance(value, Pairs):
+        if any(index[at] != slice(None) for at in value.axes):
+            raise CannotStream("it takes some of the scores only")
+        return _reshaped(step, replace(value, heads=value.heads[tuple(index)]), sizes, shape)
+    if not isinstance(value, Flow):
+        raise CannotStream("it picks positions by the input's values")
+    along, lead = ranges[value.axis], value.lead
+    if index[value.axis] != slice(None):
+        lead -= before[value.axis] - len(along)
+        if lead < 0 or along.step != 1 or before[value.axis] != step.length + value.lead:
+            raise CannotStream(_SHIFTS)
+        index[value.axis] = slice(
+            along.start, along.start + lead + 1
+        )  # with a lead there is one new position
+    return _reshaped(step, replace(value, tensor=value.tensor[tuple(index)], lead=lead), sizes, shape)
+
+
+def strided_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    before, bounds = tuple(operation.inputs[0].shape), list(zip(*map(constant_of, values[1:]), strict=True))
+
+    def has(mask: str, at: int) -> bool:
+        return bool(operation.get_attr(f"{mask}_mask") >> at & 1)
+
+    named = sum(not has("new_axis", at) and not has("ellipsis", at) for at in range(len(bounds)))
+    slices: list[slice] = []
+    for at, (begin, end, stride) in enumerate(bounds):
+        if has("ellipsis", at):
+            slices += [slice(None)] * (len(before) - named)
+        elif has("shrink_axis", at):
+            slices.append(slice(begin, begin + 1 or None))
+        elif not has("new_axis", at):
+            slices.append(slice(None if has("begin", at) else begin, None if has("end", at) else end, stride))
+    slices += [slice(None)] * (len(before) - len(slices))
+    ranges = [range(size)[one] for size, one in zip(before, slices, strict=True)]
+    return [_cut(step, values[0], before, ranges, _shape(operation))]
+
+
+def plain_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    shape = _shape(operation)
+    ranges = [range(start, start + size) for start, size in zip(constant_of(values[1]), shape, strict=True)]
+    return [_cut(step, values[0], operation.inputs[0].shape, ranges, shape)]
+
+
+def split(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    """Split, SplitV and Unpack."""
+    source = int(operation.type == "Split")
+    before, start, parts = tuple(operation.inputs[source].shape), 0, []
+    is_unpack = operation.type == "Unpack"
+    axis = operation.get_attr("axis") if is_unpack else constant_of(values[0 if source else 2])
+    for output in operation.outputs:
+        ranges, size = list(map(range, before)), 1 if is_unpack else output.shape[axis]
+        ranges[axis], start = range(start, start + size), start + size
+        parts.append(_cut(step, values[source], before, ranges, tuple(output.shape)))
+    return parts
+
+
+def _with_history(step: Step, flow: Flow, count: int, filler: float) -> Flow:
+    """Padding in front of the whole sequence is, in a step, the positions before it."""
+    step.require_plain(flow)
+    shape, axis = list(flow.shape), flow.axis
+    stored, update = step.carried([*shape[:axis], count, *shape[axis + 1 :]])
+    joined = tf.concat([tf.cast(stored + filler if filler else stored, flow.tensor.dtype), flow.tensor], axis)
+    after = tf.cast(joined[(slice(None),) * axis + (slice(1, None),)], tf.float32)
+    update(after - filler if filler else after)
+    shape[axis] += count
+    return Flow(joined, tuple(shape), axis, lead=count)
+
+
+def pad(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    flow, margins = values[0], constant_of(values[1])
+    filler = constant_of(values[2]) if values[2:] else 0
+    if not isinstance(flow, Flow):
+        raise CannotStream("it pads its scores")
+    (front, back), margins[flow.axis] = margins[flow.axis], [0, 0]
+    if back:
+        raise CannotStream("it pads the end of the sequence, where only the start may be padded")
+    flow = _with_history(step, flow, front, filler) if front else flow
+    tensor = tf.pad(flow.tensor, margins, constant_values=filler) if np.any(margins) else flow.tensor
+    return [replace(flow, tensor=tensor, shape=_shape(operation))]
+
+
+def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    """ConcatV2 and Pack."""
+    shape, is_pack = _shape(operation), operation.type == "Pack"
+    axis = (operation.get_attr("axis") if is_pack else constant_of(values[-1])) % len(shape)
+    parts = values if is_pack else values[:-1]
+    flows = [one for one in parts if isinstance(one, Flow)]
+    if (
+        any(isinstance(one, Pairs) for one in parts)
+        or len({(one.axis, one.inner, one.lead) for one in flows}) > 1
+    ):
+        raise CannotStream("it joins scores, or sequences that are not in step")
+    flow, front = flows[0], parts[0]
+    if not is_pack and axis == flow.axis:
+        if (
+            len(parts) != 2
+            or not isinstance(front, Fixed)
+            or front.constant is None
+            or np.ptp(front.constant.astype(float))
+        ):
+            raise CannotStream("it joins other tokens to the sequence")
+        return [_with_history(step, flow, front.shape[axis], float(front.constant.flat[0]))]
+    tensors = [
+        step.beside(one, flow, flow.axis, stretched=True) if isinstance(one, Fixed) else one.tensor
+        for one in parts
+    ]  # type: ignore[union-attr]
+    time = flow.axis + (is_pack and axis <= flow.axis)
+    if is_pack:
+        tensors = [tf.reshape(one, opened([*shape[:axis], 1, *shape[axis + 1 :]], time)) for one in tensors]
+    return [replace(flow, tensor=tf.concat(tensors, axis), shape=shape, axis=time)]
+
+
+RULES = {
+    **dict.fromkeys(("EnsureShape", "ExpandDims", "Reshape", "Squeeze"), reshape),
+    **dict.fromkeys(("BroadcastTo", "Tile"), repeat),
+    **dict.fromkeys(("Split", "SplitV", "Unpack"), split),
+    **dict.fromkeys(("Pad", "PadV2"), pad),
+    **dict.fromkeys(("ConcatV2", "Pack"), join),
+    "Slice": plain_slice,
+    "StridedSlice": strided_slice,
+    "Transpose": transpose,
+}

@@ -1,0 +1,111 @@
+"""One trace of a step. Rules ask it for positions and for state, and so declare the step's inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from attn_export.model.original import Tensor, Tensors
+from attn_export.sites.dialect import Dialect
+from attn_export.streaming.values import Arrange, CannotStream, Fixed, Flow, opened
+from attn_export.streaming.whole import Whole
+from attn_runtime.bundle.signature import BATCH, State, TensorSpec
+from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, NEW_DISTANCES, POSITIONS
+
+
+class Step:
+    def __init__(
+        self, whole: Whole, dialect: Dialect, length: int, feed: Callable[[TensorSpec], Tensor]
+    ) -> None:
+        """`length` is the whole sequence's. `feed` gives an input's tensor."""
+        self.whole, self.dialect, self.length, self._feed = whole, dialect, length, feed
+        self.inputs: dict[TensorSpec, Tensor] = {}
+        self.state: list[State] = []
+        self.updates: Tensors = {}
+        self.given: dict[State, tuple[Tensor, Arrange]] = {}  # what the start has to compute for the steps
+
+    def input(self, spec: TensorSpec) -> Tensor:
+        if spec not in self.inputs:
+            self.inputs[spec] = self._feed(spec)
+        return self.inputs[spec]
+
+    @property
+    def positions(self) -> Tensor:
+        """[new]"""
+        return tf.reshape(self.input(TensorSpec(POSITIONS, "int32", (BATCH, NEW))), [-1])
+
+    @property
+    def distances(self) -> list[Tensor]:
+        """[1, new, keys], to the cache and to the new positions. `length` stands for the future, or no key."""
+        pairs = ((DISTANCES, CACHE), (NEW_DISTANCES, NEW))
+        return [self.input(TensorSpec(name, "int32", (BATCH, NEW, keys))) for name, keys in pairs]
+
+    @property
+    def last(self) -> Tensor:
+        """[1]: which of the new positions is the last that is not padding."""
+        return self.input(TensorSpec(LAST, "int32", (BATCH,)))
+
+    def _state(self, kind: str, shape: Sequence[Any], axis: str | None = None) -> tuple[State, Tensor]:
+        name = f"{kind}_{len(self.state)}"
+        self.state.append(State(f"state/{name}", f"update/{name}", axis))
+        return self.state[-1], self.input(TensorSpec(self.state[-1].input, "float32", (BATCH, *shape)))
+
+    def cached(self, new: Tensor) -> tuple[Tensor, Tensor]:
+        """[1, heads, new, depth] -> the same of earlier positions, and the new ones."""
+        state, cache = self._state("cache", (new.shape[1], CACHE, new.shape[3]), CACHE)
+        self.updates[state.update] = tf.cast(new, tf.float32)
+        return tf.cast(cache, new.dtype), new
+
+    def carried(self, shape: Sequence[int]) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """A tensor that starts as zeros, and the function that takes its next value."""
+        state, flat = self._state("carried", (math.prod(shape),))
+
+        def update(tensor: Tensor) -> None:
+            self.updates[state.update] = tf.reshape(tf.cast(tensor, tf.float32), flat.shape)
+
+        return tf.reshape(flat, shape), update
+
+    def fixed(self, value: Fixed, arrange: Arrange = lambda tensor: tensor) -> Tensor:
+        """A fixed tensor, rearranged once instead of in every step."""
+        if value.constant is not None:
+            with tf.init_scope():
+                arranged = np.asarray(arrange(tf.constant(value.constant)))
+            return tf.constant(arranged)
+        example = arrange(tf.raw_ops.Placeholder(dtype=value.source.dtype, shape=value.shape))  # never read
+        name, shape = f"given_{len(self.given)}", example.shape.as_list()
+        state = State(f"state/{name}", f"update/{name}")
+        rest = shape[1:] if shape[:1] == [1] else shape
+        self.given[state] = value.source, lambda tensor: tf.reshape(arrange(tensor), [1, *rest])
+        return tf.reshape(self.input(TensorSpec(state.input, example.dtype.name, (BATCH, *rest))), shape)
+
+    def beside(self, value: Fixed, flow: Flow, axis: int, stretched: bool = False) -> Tensor:
+        """A fixed tensor's part at the flow's positions, where its own `axis` lies along the flow's time.
+
+        Unless `stretched`, a tensor that is the same at all positions may get a length of 1 there.
+        """
+        shape = value.shape
+        if axis < 0 or shape[axis] == 1:
+            return self.fixed(value)
+        if value.constant is not None and (value.constant == value.constant.take([0], axis)).all():
+            one = self.fixed(replace(value, constant=value.constant.take([0], axis)))
+            if not stretched:
+                return one
+            along = tuple(at for at in range(len(flow.shape)) if at != flow.axis)
+            zeros = 0 * tf.reduce_max(tf.cast(flow.tensor, tf.float32), along)
+            return tf.cast(
+                tf.cast(one, tf.float32) + tf.reshape(zeros, opened([1] * len(shape), axis)), one.dtype
+            )
+        if flow.lead:
+            raise CannotStream("it adds positions to a padded sequence")
+        split = [math.prod(shape[: axis + 1]) // (self.length * flow.inner), self.length, -1]
+        rows = tf.gather(self.fixed(value, lambda tensor: tf.reshape(tensor, split)), self.positions, axis=1)
+        return tf.reshape(rows, opened(shape, axis))
+
+    def require_plain(self, *flows: Flow) -> None:
+        if any(flow.shape[flow.axis] != self.length or flow.lead for flow in flows):
+            raise CannotStream("it works along a sequence that is padded, or merged with another axis")

@@ -1,0 +1,92 @@
+"""What stands in a step for each tensor of the whole sequence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from attn_export.model.original import Tensor
+from attn_runtime.arrays import Array
+
+LOOKS_AHEAD = "it mixes positions with later ones"
+
+
+class CannotStream(Exception):
+    """Its text says what the operation does. Whoever catches it names the layer."""
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A tensor that is known before the first position: a constant, or made from inputs that come whole."""
+
+    source: Tensor  # in the whole sequence's graph
+    constant: Array | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.source.shape if self.constant is None else self.constant.shape)
+
+
+@dataclass(frozen=True)
+class Flow:
+    """The new positions' part of a tensor that has one time axis."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]  # on the whole sequence
+    axis: int
+    inner: int = 1  # if a reshape merged time with later axes, how many entries each position has
+    lead: int = 0  # earlier positions in front, where the whole sequence has padding
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The new queries' part of a tensor that has an axis of queries and one of keys, such as scores.
+
+    Both lengths are open, and a file can reshape only one open length without arithmetic on shapes. So
+    the parts keep one layout, [1, key heads, group * new, keys], and reshapes only rearrange `heads`.
+    """
+
+    parts: tuple[Tensor, ...]  # against the cache, and against the new positions
+    heads: Array  # the tensor's shape with 1 for both lengths; each entry is an index into key heads x group
+    axes: tuple[int, int]  # of queries and keys
+    group: int = 1  # the query heads that share a key head are rows of one product
+
+    @property
+    def count(self) -> int:
+        return int(self.parts[0].shape[1]) * self.group
+
+
+Value: TypeAlias = Fixed | Flow | Pairs
+Arrange = Callable[[Tensor], Tensor]
+
+
+def opened(shape: Sequence[Any], axis: int) -> list[int]:
+    """A shape for `tf.reshape`, with any length along this axis."""
+    return [-1 if at == axis else int(size) for at, size in enumerate(shape)]
+
+
+def located(
+    before: Sequence[int], axis: int, inner: int, length: int, after: Sequence[int]
+) -> tuple[int, int]:
+    """Where a reshape puts a time axis of this length: the new axis, and the new `inner`."""
+    stride = inner * math.prod(before[axis + 1 :])
+    for at in range(len(after)):
+        behind = math.prod(after[at + 1 :])
+        if stride % behind == 0 and after[at] * behind % (stride * length) == 0:
+            return at, stride // behind
+    raise CannotStream("it cuts the sequence into blocks")
+
+
+def moved(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor if list(order) == sorted(order) else tf.transpose(tensor, list(order))
+
+
+def constant_of(value: Any) -> Any:
+    """An operation's setting, such as an axis or a shape."""
+    if not isinstance(value, Fixed) or value.constant is None:
+        raise CannotStream("a shape, an axis or a position in it depends on the input's values")
+    return value.constant.tolist()

@@ -1,0 +1,1 @@
+"""Feed a causal model a few positions at a time."""

@@ -1,0 +1,6 @@
+"""The names in a stream's entry points. docs/bundle-format.md explains each."""
+
+STEP, START = "step", "start"  # entry points, and what the names of the model's own tensors start with there
+NEW, CACHE = "new", "cache"  # the step's axes
+POSITIONS, LAST = "place/positions", "place/last"
+DISTANCES, NEW_DISTANCES = "place/distances", "place/new_distances"

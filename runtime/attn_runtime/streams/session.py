@@ -1,0 +1,189 @@
+"""A stream: one sequence, fed to a causal model a few positions at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Protocol
+
+import numpy as np
+
+from attn_runtime import inputs
+from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.folder import Bundle
+from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.errors import AttnError
+from attn_runtime.streams.memory import Memory
+from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW_DISTANCES, POSITIONS, START, STEP
+
+FEW_PLACES, SPARE_SHARE = 32, 16  # a cache grows by that many places, or by that part of its size
+PADDED_SHARE = 6  # a static chunk takes about as long as this part of its positions take one by one
+
+
+class Engine(Protocol):
+    bundle: Bundle
+
+    def resizes(self, entry: Signature) -> bool: ...
+
+    def call(
+        self, entry: Signature, graph: Lengths, arrays: Arrays, memory: Memory | None = None
+    ) -> Arrays: ...
+
+
+def _as_the_user_sees(entry: Signature) -> Signature:
+    prefix = f"{entry.name}/"
+    given, made = (
+        tuple(replace(spec, name=spec.name[len(prefix) :]) for spec in side if spec.name.startswith(prefix))
+        for side in (entry.inputs, entry.outputs)
+    )
+    return Signature(given, made, 1, tuple(axis for axis in entry.axes if axis.name != CACHE))
+
+
+def _validated(signature: Signature, given: Any) -> tuple[Arrays, Lengths]:
+    arrays, rows, lengths = inputs.validate(signature, given)
+    if rows != 1:
+        raise AttnError(f"got {rows} rows; a stream takes one sequence. Open a stream for each.")
+    return arrays, lengths
+
+
+class Stream:
+    """Streams of one model share its weights and nothing else. `Model.stream` explains the arguments."""
+
+    def __init__(self, engine: Engine, given: Any = None, window: int | None = None) -> None:
+        manifest = engine.bundle.manifest
+        step = manifest.entry(STEP)
+        if step is None:
+            raise AttnError("this bundle cannot stream. Export a causal model with --stream (stream=True).")
+        self._engine, self._step, self._start, self._lock = (
+            engine,
+            step,
+            manifest.entry(START),
+            threading.Lock(),
+        )
+        self.signature = _as_the_user_sees(step)
+        self._reads = {spec.name for spec in step.inputs}
+        self._is_free, self._has_cache = engine.resizes(step), DISTANCES in self._reads
+        main, first = manifest.signature, self.signature.inputs[0].name
+        self._length = next(
+            main.shape(one, 1, main.graphs[-1])[1] for one in main.inputs if one.name == first
+        )
+        if window is not None and not (isinstance(window, Integral) and 2 <= window <= self._length):
+            raise AttnError(
+                f"window is {window!r}; expected a whole number from 2 to {self._length}, the exported length."
+            )
+        self._window = None if window is None or not self._reads & {POSITIONS, DISTANCES} else int(window)
+        #: How many positions it takes in all; None if there is no end.
+        self.limit = self._length if self._reads & {POSITIONS, DISTANCES} and window is None else None
+        #: The model's outputs that depend only on the inputs that came whole.
+        self.outputs: Arrays = {}
+        self._given: Arrays = {}
+        self.reset({} if given is None and self._start else given)
+
+    def reset(self, given: Any = None) -> None:
+        """Forget every position. The inputs that came whole stay, unless new ones are `given`."""
+        with self._lock:
+            if given is not None:
+                self._begin(given)
+            self.position = 0
+            self._recent: deque[Arrays] = deque(maxlen=(self._window or 0) // 2)
+            self._forget()
+
+    def _begin(self, given: Any) -> None:
+        if self._start is None:
+            raise AttnError("every input of this model is a sequence. Give them to `feed`, and nothing here.")
+        start, seen = self._start, _as_the_user_sees(self._start)
+        arrays, lengths = _validated(seen, given)
+        graph = seen.graph_for(lengths)
+        arrays = arrays if graph == lengths else inputs.pad(seen, arrays, graph)
+        made = self._engine.call(start, graph, {f"{START}/{name}": one for name, one in arrays.items()})
+        self._given = {state.input: made[state.update] for state in start.state}
+        self.outputs = {spec.name: made[f"{START}/{spec.name}"] for spec in seen.outputs}
+
+    def _forget(self) -> None:
+        self._memory, self._at = (
+            Memory(self._step, self._given),
+            0,
+        )  # `_at` is the position that the model sees
+
+    def feed(self, given: Any) -> Arrays:
+        """Take new positions, [1, n, ...] by name or as one bare array, and return their outputs."""
+        return self._take(given, every=True)
+
+    def advance(self, given: Any) -> Arrays:
+        """As `feed`, but return only the last position's outputs, which a language model does much faster."""
+        return self._take(given, every=False)
+
+    def _take(self, given: Any, every: bool) -> Arrays:
+        arrays, (count,) = _validated(self.signature, given)
+        with self._lock:
+            if self.limit is not None and self.position + count > self.limit:
+                raise AttnError(
+                    f"the stream has {self.position} positions and got {count} more; its cache is full at "
+                    f"{self.limit}. Call reset(), open it with stream(window={self.limit}) to forget the oldest "
+                    "positions, or export with a larger --seq-len."
+                )
+            parts = self._steps(arrays, count, every)
+            self.position += count
+        if not every:
+            return {name: array[:, -1:] for name, array in parts[-1].items()}
+        return parts[0] if len(parts) == 1 else inputs.concatenate(parts, axis=1)
+
+    def _steps(self, arrays: Arrays, count: int, every: bool) -> list[Arrays]:
+        window, chunk = self._window, 1 if every and LAST in self._reads else self._step.lengths[-1]
+        restarts = window is not None and POSITIONS in self._reads
+        parts: list[Arrays] = []
+        done = 0
+        while done < count:
+            if restarts and self._at == window:  # the positions have run out
+                recent = inputs.concatenate(list(self._recent), axis=1)
+                self._forget()
+                self._steps(recent, len(self._recent), every=False)
+            size = min(count - done, chunk, max(window - self._at, 1) if window else chunk)
+            size = size if self._is_free or size * PADDED_SHARE > chunk else 1
+            new = (
+                arrays
+                if size == count
+                else {name: one[:, done : done + size] for name, one in arrays.items()}
+            )
+            parts[len(parts) * every :] = [self._one_step(new, size)]
+            if restarts:
+                self._recent += (
+                    {name: one[:, at : at + 1].copy() for name, one in new.items()} for at in range(size)
+                )
+            done += size
+        return parts
+
+    def _one_step(self, arrays: Arrays, count: int) -> Arrays:
+        step, memory, at, room = self._step, self._memory, self._at, self._window or self._length
+        rows = count if self._is_free else step.axes[0].fitting(count)
+        arrays = arrays if rows == count else inputs.pad(self.signature, arrays, (rows,))
+        feed = {f"{STEP}/{name}": array for name, array in arrays.items()}
+        graph: Lengths = (rows,)
+        if self._has_cache:
+            needed = min(at + count, room)
+            if needed > memory.places:
+                spare = max(FEW_PLACES, needed // SPARE_SHARE)
+                memory.grow(min(needed + spare, room) if self._is_free else step.axes[1].fitting(needed))
+            graph = (rows, memory.places)
+            feed[DISTANCES], feed[NEW_DISTANCES] = self._distances(rows, room)
+        if POSITIONS in self._reads:
+            feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self._length - 1)[None]
+        if LAST in self._reads:
+            feed[LAST] = np.array([count - 1], np.int32)
+        made = self._engine.call(step, graph, feed, memory)
+        memory.write(made, at % room, count)
+        self._at += count
+        return {spec.name: made[f"{STEP}/{spec.name}"][:, :count] for spec in self.signature.outputs}
+
+    def _distances(self, rows: int, room: int) -> tuple[Any, Any]:
+        """From each new position back to each place of the cache, a ring of `room`, and to each new position."""
+        at, none = self._at, np.int32(self._length)
+        ahead, places = (
+            np.arange(rows, dtype=np.int32)[None, :, None],
+            np.arange(self._memory.places, dtype=np.int32),
+        )
+        far = ahead + ((at - 1) % room - places) % room + 1
+        near = ahead - ahead[:, :, 0]
+        return np.where((places < min(at, room)) & (far < room), far, none), np.where(near < 0, none, near)
