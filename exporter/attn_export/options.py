@@ -75,6 +75,8 @@ class Options:
             raise AttnError(
                 "--integer-only takes one --seq-len. With --padding-mask it accepts shorter inputs too."
             )
+        if self.precision == "integer-only" and self.stream:
+            raise AttnError("--stream keeps its cache in float, so it cannot be --integer-only. Use --int8.")
         if self.precision == "integer-only" and self.calibration is None:
             raise AttnError("--integer-only fixes every range in advance, so it needs --calibration data.")
 

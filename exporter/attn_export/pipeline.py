@@ -23,12 +23,15 @@ from attn_export.planning.recipe import Recipe
 from attn_export.progress import Progress
 from attn_export.sites.survey import take_survey
 from attn_export.sources.opening import open_source
+from attn_export.streaming.entries import with_stream
 
 
 def run(source: Any, options: Options, data: Data | None, progress: Progress) -> ExportResult:
     with borrowed(source):
         original = open_source(source, options, data)
         survey = take_survey(original)
+        if options.stream or original.signature.only_streams:
+            survey = with_stream(survey, draft_plan(survey, {}))
         origin = origin_of(source, options, original)
         destination = destination_for(options, origin, original)
         calibration = calibrate(survey, data, options, progress)
@@ -46,7 +49,9 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
                     break
             return candidate
 
-        files, notes = chosen_files(draft, map(build, recipes_for(options, unrounded)), progress)
+        files, notes = chosen_files(
+            draft, map(build, recipes_for(options, unrounded, bool(survey.original.stream))), progress
+        )
         result = draft.result(files, notes, destination.path)
         if not result.passed:
             raise ParityError(result)

@@ -85,6 +85,11 @@ def _clean(spec: TensorSpec, value: Any) -> Array:
             f"input {spec.name!r} has values from {clean.min():g} to {clean.max():g}; "
             f"expected 0 to {spec.limit - 1}. Check how it was encoded."
         )
+    if spec.least and not clean.all():
+        raise AttnError(
+            f"input {spec.name!r} has padding (0), where the original's results depend on later positions. "
+            "A stream needs none: leave those positions out."
+        )
     return clean
 
 
@@ -108,8 +113,8 @@ def trim(signature: Signature, specs: tuple[TensorSpec, ...], arrays: Arrays, le
     }
 
 
-def concatenate(parts: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def concatenate(parts: list[Arrays], axis: int = 0) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
 
 
 def take_rows(arrays: Arrays, rows: Any) -> Arrays:

@@ -65,7 +65,7 @@ class Draft:
             exporter_version=__version__,
             source=self.origin.shared,
             samples=Samples(split.origin, split.calibration, self.stored_origin),
-            entries=(original.signature,),
+            entries=(original.signature, *original.stream),
             task=original.task,
             variants=tuple(variants),
             files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},

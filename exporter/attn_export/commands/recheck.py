@@ -17,6 +17,7 @@ from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 from attn_runtime.model import load
+from attn_runtime.verify.answers import answers, judged_signature
 from attn_runtime.verify.checking import CheckResult
 from attn_runtime.verify.parity import Case, compare
 
@@ -100,6 +101,7 @@ def check_data(
 
         original = survey.original
         batches = batches_of(samples_of(opened, original, notes), original)
-        pairs = ((Case(batch, original.expected(batch)), model.run(batch)) for batch in batches)
-        parity = compare(model.signature, model.task, pairs, model.variant.min_snr)
+        cases = (Case(batch, original.expected(batch)) for batch in batches)
+        pairs = ((case, answers(model, case.inputs, case.expected)) for case in cases)
+        parity = compare(judged_signature(model), model.task, pairs, model.variant.min_snr)
     return CheckResult.of(model, "; ".join([opened.label, *notes]), parity, {})

@@ -77,5 +77,7 @@ def unconvertible(original: Original, operations: Collection[str], reason: str) 
 
 
 def traced_lengths(signature: Signature) -> tuple[Any, ...]:
-    """One trace for each static graph, or a single one that leaves a free length open."""
-    return ((None,),) if signature.is_free else signature.graphs
+    """One trace for each static graph, or a single one that leaves the free lengths open."""
+    if not signature.is_free:
+        return signature.graphs
+    return (tuple(None if axis.is_free else axis.lengths[0] for axis in signature.axes),)

@@ -39,6 +39,7 @@ class Original:
     read_text: TextReader | None = None
     is_one_layer: bool = False  # its input is a layer's activations, not the user's own units
     any_batch: bool = True  # False if the Keras model itself takes only `signature.batch` rows
+    stream: tuple[Signature, ...] = ()  # the step and perhaps the start, once it is known to stream
     rows_at_once: int = 1  # how many samples to run together; the survey sets it
 
     def run(self, forward: Forward, inputs: Arrays) -> Arrays:

@@ -39,9 +39,14 @@ def make_plan(draft: Plan, recipe: Recipe, passes: Sequence[Pass] = PASSES) -> P
     return reduce(lambda plan, rewrite: rewrite(plan, recipe), passes, draft)
 
 
-def recipes_for(options: Options, draft: Plan) -> list[Recipe]:
+def recipes_for(options: Options, draft: Plan, streams: bool = False) -> list[Recipe]:
     """The recipes to try, best first. A file with nothing to round is called what it is."""
-    recipes = candidates_for(options, draft.wiring.is_one_layer)
+    # fp16 arithmetic is proved for a range of whole inputs, which a stream never sees.
+    recipes = [
+        one
+        for one in candidates_for(options, draft.wiring.is_one_layer)
+        if not (streams and one.half_arithmetic)
+    ]
     kept = keep_floats(draft, recipes[0]).floats if recipes[0].is_quantized else {}
     if options.precision in ("float32", "integer-only") or set(draft.names) - set(kept):
         return recipes

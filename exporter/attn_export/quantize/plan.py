@@ -103,6 +103,7 @@ class Heads:
 class Norm:
     gamma: Array
     beta: Array
+    centres: bool = True  # False for RMSNorm
     is_rough: bool = False  # beside int8, a runtime's faster and less exact kernel will do
 
 

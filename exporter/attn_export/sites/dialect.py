@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +15,12 @@ from attn_export.model.self_attention import FUTURE_SCORE, PADDING_SCORE
 from attn_export.quantize.matrices import rotation
 from attn_export.quantize.plan import Norm, Projection, Stored, Window
 from attn_runtime.arrays import Array
+
+MAX_UNROLLED_STEPS = 256
+MAX_UNROLLED_WEIGHTS = 16 << 20  # an interpreter packs the recurrent kernel again for every unrolled step
+
+# (a dialect, the output and the states so far, this step's inputs) -> the output and the states
+Step = Callable[["Dialect", Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,26 @@ class Dialect:
         split = scores.split_heads(joined, count * heads)  # one transposition serves Q, K and V
         return [split[:, index * heads : (index + 1) * heads] for index in range(count)]
 
+    def mean_value(self, value: Tensor) -> Tensor:
+        """[batch, heads, depth]: what a query gets that weighs all keys equally."""
+        return tf.reduce_mean(value, 2)
+
+    def recur(
+        self, step: Step, by_step: Sequence[Tensor], start: Sequence[Tensor], weights: int
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """[steps, batch, ...] in; the outputs [batch, steps, units] and the last step's result out."""
+        steps, batch = by_step[0].shape[:2]
+        if steps > MAX_UNROLLED_STEPS or steps * weights > MAX_UNROLLED_WEIGHTS:
+            scanned = tf.scan(partial(step, self), by_step, list(start))
+            return tf.transpose(scanned[0], [1, 0, 2]), [one[-1] for one in scanned]
+        last, each = start, []
+        for now in zip(
+            *(tf.split(tf.reshape(one, [steps * batch, -1]), steps) for one in by_step), strict=True
+        ):
+            last = step(self, last, now)
+            each.append(last[0])
+        return tf.reshape(tf.concat(each, 1), [batch, steps, -1]), last
+
     def constant(self, site: str, values: Array) -> Tensor:
         return tf.constant(values)
 
@@ -101,8 +128,16 @@ class Dialect:
             else tf.cast(rows, tf.float32) * tf.gather(table.scales[:, None], ids)
         )
 
+    def look_up_tied(self, ids: Tensor, projection: Projection, width: int) -> Tensor:
+        """Rows of a table that is also a projection, and is stored as that was conditioned."""
+        rows, block = self.look_up_columns(ids, projection), projection.rotation
+        if block > 1:
+            mixed = tf.matmul(tf.reshape(rows, [-1, block]), rotation(block).T.astype(np.float32))
+            rows = scores.reshaped(mixed, rows.shape)[..., :width]
+        return rows if projection.gain is None else rows * projection.gain
+
     def look_up_columns(self, ids: Tensor, projection: Projection) -> Tensor:
-        """A table that is also a projection. Both uses must be one array in the file."""
+        """Both uses must be one array in the file."""
         return self.look_up(ids, projection.weights)
 
     def convolve(self, x: Tensor, projection: Projection, window: Window) -> Tensor:
@@ -117,9 +152,10 @@ class Dialect:
         return y + projection.bias
 
     def normalize(self, x: Tensor, norm: Norm, epsilon: float) -> Tensor:
-        centred = x - tf.reduce_mean(x, -1, keepdims=True)
+        centred = x - tf.reduce_mean(x, -1, keepdims=True) if norm.centres else x
         variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
-        return centred * tf.math.rsqrt(variance + epsilon) * norm.gamma + norm.beta
+        scaled = centred * tf.math.rsqrt(variance + epsilon) * norm.gamma
+        return scaled + norm.beta if norm.beta.any() else scaled
 
     def gelu(self, x: Tensor, exact: bool) -> Tensor:
         """Unless `exact`, a format may use a faster form."""

@@ -56,7 +56,7 @@ def _leak(original: Original, sequences: Sequences, padding: bool) -> tuple[Arra
 
 
 def _results(original: Original, feed: Arrays, length: int) -> list[tuple[str, Array]]:
-    """Each layer's first result that has one position for each, or none, in the order in which they finish."""
+    """The layers' results that are sequences, in the order in which they finish."""
     found = []
 
     def noted(path: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from attn_export.streaming.causality import PADDED, padding_looks_ahead, require
 from attn_export.streaming.graphs import Graphs, Sequences, in_step
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.names import CACHE, LAST, NEW, START, STEP
+from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, START, STEP
 
 CHUNK = 64  # positions at once. More gain little, and the scores of the new positions grow with its square.
 FIRST_CACHE, CACHE_FACTOR = 128, 4  # static sizes are for tflite-runtime, which packs the weights for each
@@ -80,6 +80,11 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
     chunks = (1, min(CHUNK, sequences.length)) if all(state.axis for state in step.state) else (1,)
     axes = [Axis(NEW, chunks, pads=True, is_free=len(chunks) > 1)]
     if any(CACHE in spec.shape for spec in inputs):
+        if DISTANCES not in names:
+            raise AttnError(
+                "the model computes its causal mask from its input, so a stream could not hide the empty "
+                "places of its cache. Build the mask from the length alone, or export without --stream."
+            )
         axes.append(Axis(CACHE, _cache_sizes(sequences.length), pads=True, is_free=True))
     entries = [Signature(inputs, (*answers, *updates), 1, tuple(axes), STEP, tuple(step.state))]
 

@@ -41,7 +41,7 @@ class Step:
 
     @property
     def distances(self) -> list[Tensor]:
-        """[1, new, keys], to the cache and to the new positions. `length` stands for the future, or no key."""
+        """[1, new, keys], to the cache and to the new positions. `length` means the future, or no key."""
         pairs = ((DISTANCES, CACHE), (NEW_DISTANCES, NEW))
         return [self.input(TensorSpec(name, "int32", (BATCH, NEW, keys))) for name, keys in pairs]
 

@@ -91,6 +91,9 @@ class Manifest:
     def signature(self) -> Signature:
         return self.entries[0]
 
+    def entry(self, name: str) -> Signature | None:
+        return next((entry for entry in self.entries if entry.name == name), None)
+
     def variant(self, name: str | None) -> Variant:
         for variant in self.variants:
             if name in (None, variant.name):

@@ -41,6 +41,7 @@ class TensorSpec:
     limit: int | None = None  # integer values lie in [0, limit)
     default: int | None = None  # what fills the input if the caller leaves it out
     role: Role = Role.VALUES
+    least: int = 0  # 1 where a stream cannot take padding
 
     @cached_property
     def length_axes(self) -> dict[int, str]:

@@ -8,16 +8,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.graphs import TFLiteFile
+from attn_runtime.interpreters.stepping import Stepper
+from attn_runtime.streams.memory import Memory
+from attn_runtime.streams.names import ENTRY
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
+MAX_STEP_GRAPHS = 2  # one for chunks and one for single positions; each packs the weights
+
+
+class Route(NamedTuple):
+    entry: Signature
+    number: int | None  # among the entry points that the file has graphs for; None if it has one
+    graph: str
+    threads: int
 
 
 class Interpreter(ABC):
@@ -47,6 +59,10 @@ class Interpreter(ABC):
     def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
         """Run one graph on inputs of exactly its types."""
 
+    @abstractmethod
+    def step(self, graph: Route, inputs: Arrays, memory: Memory | None) -> Arrays:
+        """Run a graph of a stream, on these inputs and on the state in `memory`."""
+
 
 class _TFLite(Interpreter):
     """One loaded graph serves one call at a time, so concurrent calls get one each, over the same file."""
@@ -59,6 +75,10 @@ class _TFLite(Interpreter):
         self._turns: dict[bool, SimpleQueue[None]] = {True: SimpleQueue(), False: SimpleQueue()}
         for is_narrow in (False, *[True] * threads):
             self._turns[is_narrow].put(None)
+        self._steppers: dict[
+            str, dict[str, Stepper]
+        ] = {}  # by entry point and graph; the longest unused first
+        self._stepping = threading.Lock()  # streams take turns on one copy of the weights
 
     def _take(self, graph: str, threads: int) -> tuple[str, int, Any]:
         with self._lock:
@@ -86,6 +106,19 @@ class _TFLite(Interpreter):
             turns.put(None)
         return outputs
 
+    def step(self, graph: Route, inputs: Arrays, memory: Memory | None) -> Arrays:
+        with self._stepping:
+            loaded = self._steppers.setdefault(graph.entry.name, {})
+            stepper = loaded.pop(graph.graph, None)
+            if stepper is None:
+                for name in list(loaded)[: 1 - MAX_STEP_GRAPHS]:
+                    del loaded[name]
+                with self._loading(), self._file.showing(graph.graph, is_alone=True) as content:
+                    interpreter = self._module.Interpreter(model_content=content, num_threads=graph.threads)
+                    stepper = Stepper(interpreter, graph.graph)
+            loaded[graph.graph] = stepper
+            return stepper(inputs, memory)
+
 
 class _Onnx(Interpreter):
     """A session serves concurrent calls from one copy of the weights, and picks its graph by shape."""
@@ -106,17 +139,25 @@ class _Onnx(Interpreter):
                 self._sessions[threads] = session, [output.name for output in session.get_outputs()]
 
     def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
-        threads = threads or self._threads
+        session, names = self._session(threads or self._threads)
+        return dict(zip(names, session.run(names, inputs)))
+
+    def step(self, graph: Route, inputs: Arrays, memory: Memory | None) -> Arrays:
+        names = [spec.name for spec in graph.entry.outputs]
+        choice = {} if graph.number is None else {ENTRY: np.array([graph.number], np.int64)}
+        feed = {**(memory.arrays if memory else {}), **inputs, **choice}
+        return dict(zip(names, self._session(graph.threads)[0].run(names, feed)))
+
+    def _session(self, threads: int) -> tuple[Any, list[str]]:
         if threads not in self._sessions:
             try:
-                self.prepare(graph, threads)
+                self.prepare("", threads)
             except (AttnError, OSError):
                 if not self._sessions:
                     raise
                 # The file was replaced since it was loaded. The other session gives the same answers.
                 self._sessions[threads] = next(iter(self._sessions.values()))
-        session, names = self._sessions[threads]
-        return dict(zip(names, session.run(names, inputs)))
+        return self._sessions[threads]
 
 
 def open_interpreter(runtime: str, content: bytes | Callable[[], bytes], threads: int) -> Interpreter:

@@ -32,11 +32,11 @@ class TFLiteFile:
         offset = self._word(layout + 4 + 2 * number, "<H") if 4 + 2 * number < self._word(layout, "<H") else 0
         return table + offset if offset else None
 
-    def _edits(self, graph: str) -> dict[int, int]:
-        """Position -> word. None for a file of one graph, or whose graphs call each other by number."""
+    def _edits(self, graph: str, is_alone: bool) -> dict[int, int]:
+        """Position -> word. None for a file of one graph, or whose graphs may call each other by number."""
         fields = [self._field(self._target(0), number) for number in (_SUBGRAPHS, _SIGNATURES)]
         lists = [self._target(field) for field in fields if field]
-        if len(lists) < 2 or not 1 < self._word(lists[0]) == self._word(lists[1]):
+        if len(lists) < 2 or not (is_alone or 1 < self._word(lists[0]) == self._word(lists[1])):
             return {}
         for number in range(self._word(lists[1])):
             signature = self._target(lists[1] + 4 + 4 * number)
@@ -57,9 +57,10 @@ class TFLiteFile:
             ctypes.memmove(start + at, struct.pack("<I", word), 4)
 
     @contextmanager
-    def showing(self, graph: str) -> Iterator[bytes]:
+    def showing(self, graph: str, is_alone: bool = False) -> Iterator[bytes]:
+        """`is_alone` says that the graph is known to call no other."""
         with self._lock:
-            edits = self._edits(graph)
+            edits = self._edits(graph, is_alone)
             before = {at: self._word(at) for at in edits}
             self._write(edits)
             try:

@@ -16,12 +16,15 @@ from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Variant
-from attn_runtime.bundle.signature import Lengths
+from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.bundle.task import Task
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
-from attn_runtime.interpreters.calling import Interpreter, open_interpreter
+from attn_runtime.interpreters.calling import Interpreter, Route, open_interpreter
+from attn_runtime.streams.memory import Memory
+from attn_runtime.streams.session import Stream, stream_length
+from attn_runtime.streams.whole import whole_run
 
 MAX_THREADS = 256
 Kind = TypeVar("Kind", bound=Task)
@@ -41,9 +44,9 @@ class Runner:
                 f"the model needs about {variant.memory_bytes >> 20} MiB and {available >> 20} MiB are free. "
                 "Export it with a smaller --seq-len or --batch, or with --no-attention-weights."
             )
-        # A resized graph takes tflite-runtime five times the memory, so it gets the static ones.
-        self._resizes = self.signature.is_free and self.runtime != runtimes.TFLITE_RUNTIME
+        self._resizes = self.resizes(self.signature)
         self._routes: dict[Lengths, tuple[str, int]] = {}
+        self._step_routes: dict[tuple[str, Lengths], Route] = {}
         self._open()
         _RUNNERS.add(self)
 
@@ -52,7 +55,8 @@ class Runner:
             self.runtime, partial(self.bundle.read, self.variant.file), self.threads
         )
         first = self.signature.graphs[0]
-        interpreter.prepare(self._graph_name(first), self._threads_for(first))
+        if not self.signature.only_streams:
+            interpreter.prepare(self._graph_name(first), self._threads_for(first))
         self._interpreter: Interpreter | None = interpreter
         return interpreter
 
@@ -71,6 +75,29 @@ class Runner:
     def run(self, given: Any) -> Arrays:
         """Map inputs by name (or one bare array) with any number of rows to outputs by name."""
         return self._run(*inputs.validate(self.signature, given), alone=True)
+
+    def stream(self, given: Any = None, *, window: int | None = None) -> Stream:
+        """Start a sequence. `given` holds the model's other inputs, if it has any that come whole.
+
+        With a `window`, the stream never fills, and forgets what is further back than that.
+        """
+        return Stream(self, given, window)
+
+    def resizes(self, entry: Signature) -> bool:
+        """A resized graph takes tflite-runtime five times the memory, so it gets the static ones."""
+        return entry.is_free and self.runtime != runtimes.TFLITE_RUNTIME
+
+    def call(self, entry: Signature, graph: Lengths, arrays: Arrays, memory: Memory | None = None) -> Arrays:
+        """One call of a stream's entry point."""
+        key = entry.name, entry.graphs[0] if self.resizes(entry) else graph
+        if key not in self._step_routes:
+            names = [one.name for one in self.bundle.manifest.entries if not one.only_streams]
+            # One position's work decides for all calls, as each count of threads is a copy of the weights.
+            work = self.variant.multiply_adds / self.signature.batch / stream_length(self.bundle.manifest)
+            number = names.index(entry.name) if names[1:] else None
+            threads = workers.threads_for(work, self.threads, lengths_vary=False)
+            self._step_routes[key] = Route(entry, number, entry.graph_name(key[1]), threads)
+        return (self._interpreter or self._open()).step(self._step_routes[key], arrays, memory)
 
     def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
         """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""
@@ -107,6 +134,10 @@ class Runner:
                 raise AttnError(f"{outside}. Export with such inputs in the data, or without --target.")
             return self._portable.run(arrays)
         graph = signature.graph_for(lengths)
+        if signature.only_streams:
+            return inputs.concatenate(
+                [whole_run(self, inputs.take_rows(arrays, [row])) for row in range(rows)]
+            )
         if self._resizes:
             graph = lengths
         elif graph != lengths:

@@ -1,4 +1,4 @@
-"""A TFLite graph that holds a stream's state in its own input tensors, so that a step copies only new rows."""
+"""A TFLite graph that holds a stream's state in its input tensors, so that a step copies only new rows."""
 
 from __future__ import annotations
 

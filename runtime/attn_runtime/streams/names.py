@@ -2,5 +2,6 @@
 
 STEP, START = "step", "start"  # entry points, and what the names of the model's own tensors start with there
 NEW, CACHE = "new", "cache"  # the step's axes
+ENTRY = "place/entry"  # picks among an ONNX file's entry points, in the order of the manifest
 POSITIONS, LAST = "place/positions", "place/last"
 DISTANCES, NEW_DISTANCES = "place/distances", "place/new_distances"

@@ -13,7 +13,8 @@ import numpy as np
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
-from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.manifest import Manifest
+from attn_runtime.bundle.signature import Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 from attn_runtime.streams.memory import Memory
 from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW_DISTANCES, POSITIONS, START, STEP
@@ -41,6 +42,16 @@ def _as_the_user_sees(entry: Signature) -> Signature:
     return Signature(given, made, 1, tuple(axis for axis in entry.axes if axis.name != CACHE))
 
 
+def sequence_inputs(manifest: Manifest) -> list[TensorSpec]:
+    """Those of the model's inputs that a stream is fed. The others come whole."""
+    names = {spec.name for entry in manifest.entries if entry.name == STEP for spec in entry.inputs}
+    return [spec for spec in manifest.signature.inputs if f"{STEP}/{spec.name}" in names]
+
+
+def stream_length(manifest: Manifest) -> int:
+    return manifest.signature.shape(sequence_inputs(manifest)[0], 1, manifest.signature.graphs[-1])[1]
+
+
 def _validated(signature: Signature, given: Any) -> tuple[Arrays, Lengths]:
     arrays, rows, lengths = inputs.validate(signature, given)
     if rows != 1:
@@ -65,13 +76,10 @@ class Stream:
         self.signature = _as_the_user_sees(step)
         self._reads = {spec.name for spec in step.inputs}
         self._is_free, self._has_cache = engine.resizes(step), DISTANCES in self._reads
-        main, first = manifest.signature, self.signature.inputs[0].name
-        self._length = next(
-            main.shape(one, 1, main.graphs[-1])[1] for one in main.inputs if one.name == first
-        )
+        self._length = stream_length(manifest)
         if window is not None and not (isinstance(window, Integral) and 2 <= window <= self._length):
             raise AttnError(
-                f"window is {window!r}; expected a whole number from 2 to {self._length}, the exported length."
+                f"window is {window!r}; expected a whole number from 2 to {self._length}, the model's length."
             )
         self._window = None if window is None or not self._reads & {POSITIONS, DISTANCES} else int(window)
         #: How many positions it takes in all; None if there is no end.
@@ -121,8 +129,8 @@ class Stream:
             if self.limit is not None and self.position + count > self.limit:
                 raise AttnError(
                     f"the stream has {self.position} positions and got {count} more; its cache is full at "
-                    f"{self.limit}. Call reset(), open it with stream(window={self.limit}) to forget the oldest "
-                    "positions, or export with a larger --seq-len."
+                    f"{self.limit}. Call reset(), open it with stream(window={self.limit}) to forget the "
+                    "oldest positions, or export with a larger --seq-len."
                 )
             parts = self._steps(arrays, count, every)
             self.position += count
@@ -147,7 +155,9 @@ class Stream:
                 if size == count
                 else {name: one[:, done : done + size] for name, one in arrays.items()}
             )
-            parts[len(parts) * every :] = [self._one_step(new, size)]
+            if not every:
+                parts.clear()
+            parts.append(self._one_step(new, size))
             if restarts:
                 self._recent += (
                     {name: one[:, at : at + 1].copy() for name, one in new.items()} for at in range(size)
@@ -178,7 +188,7 @@ class Stream:
         return {spec.name: made[f"{STEP}/{spec.name}"][:, :count] for spec in self.signature.outputs}
 
     def _distances(self, rows: int, room: int) -> tuple[Any, Any]:
-        """From each new position back to each place of the cache, a ring of `room`, and to each new position."""
+        """From each new position back to the cache's places, a ring of `room`, and to the new positions."""
         at, none = self._at, np.int32(self._length)
         ahead, places = (
             np.arange(rows, dtype=np.int32)[None, :, None],

@@ -14,6 +14,7 @@ from attn_runtime.bundle import vectors
 from attn_runtime.bundle.signature import Role
 from attn_runtime.device import system
 from attn_runtime.model import Model, load
+from attn_runtime.verify.answers import answers, judged_signature
 from attn_runtime.verify.measures import kept_tokens, thin
 from attn_runtime.verify.parity import Case, Parity, compare
 
@@ -41,7 +42,7 @@ class CheckResult:
 def _as_logits(model: Model, outputs: Arrays) -> Arrays:
     """On made-up inputs a classifier may be certain of one class, and then only its logits show a fault."""
     floor, result = 1e-4 if model.variant.recipe["half_arithmetic"] else 1e-30, dict(outputs)
-    for spec in model.signature.outputs:
+    for spec in judged_signature(model).outputs:
         if spec.role is Role.PROBABILITIES and spec.name in outputs:
             result[spec.name] = np.log(np.maximum(outputs[spec.name], floor))
     return result
@@ -58,7 +59,7 @@ def compare_stored(
         (Case(feed, _as_logits(model, expected)), _as_logits(model, got))
         for feed, expected, got in zip(recorded[vectors.INPUT], recorded.get(role, []), actual)
     )
-    return compare(model.signature, model.task, pairs, model.variant.min_snr, allowances or {})
+    return compare(judged_signature(model), model.task, pairs, model.variant.min_snr, allowances or {})
 
 
 def _allowances(host: Parity) -> dict[str, float]:
@@ -84,7 +85,8 @@ def _unthinned(thinned: Arrays, like: Arrays) -> Arrays:
 
 
 def check_recorded(model: Model, recorded: Recorded) -> CheckResult:
-    name, actual = model.variant.name, [model.run(feed) for feed in recorded[vectors.INPUT]]
+    name, cases = model.variant.name, zip(recorded[vectors.INPUT], recorded[vectors.ORIGINAL])
+    actual = [answers(model, *case) for case in cases]
     on_host = list(map(_unthinned, recorded.get(name, []), actual))
     host = compare_stored(model, recorded, vectors.ORIGINAL, on_host)
     parity = compare_stored(model, recorded, vectors.ORIGINAL, actual, _allowances(host))

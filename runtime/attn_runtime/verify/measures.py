@@ -12,6 +12,7 @@ from attn_runtime.bundle.signature import Lengths, Role, Signature, TensorSpec
 
 MAX_DB = 200.0  # stands for "identical", since JSON has no infinity
 FEW_CHANNELS = 4
+STREAMED = "stream/"  # before an output's name: as a stream gives it
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -32,6 +33,11 @@ def thin(array: Array, tokens: int) -> Array:
     """[samples, at most `tokens`, width]: evenly spread tokens of each sample."""
     flat = array.reshape(len(array), -1, array.shape[-1] if array.ndim > 1 else 1)
     return flat if flat.shape[1] <= tokens else flat[:, kept_tokens(flat.shape[1], tokens)]
+
+
+def counterpart(expected: Arrays, name: str) -> Array:
+    """A stream's output is held to the original's on the whole sequence."""
+    return expected[name if name in expected else name.removeprefix(STREAMED)]
 
 
 def real_values(signature: Signature, spec: TensorSpec, inputs: Arrays, shape: tuple[int, ...]) -> Array:
@@ -61,7 +67,8 @@ def align(
     """Raises ValueError if the output cannot be compared at all. `expected` may have been thinned."""
     if spec.name not in actual:
         raise ValueError("is missing")
-    got, wanted = actual[spec.name], thin(expected[spec.name], expected[spec.name].size)
+    got, wanted = actual[spec.name], counterpart(expected, spec.name)
+    wanted = thin(wanted, wanted.size)
     if not np.isfinite(wanted).all():
         raise ValueError("holds NaN or infinity in the original")
     if not np.isfinite(got).all():
@@ -73,7 +80,20 @@ def align(
     if spec.role is Role.ATTENTION:
         heads = thin(np.arange(got.shape[1]).repeat(got.shape[2]).reshape(1, -1, 1), tokens).ravel()
     wanted, got = (np.where(real, array, 0).astype(np.float64) for array in (wanted, thin(got, tokens)))
+    if spec.role is Role.LOGITS:  # an offset means nothing, and GPT-2's is a hundred
+        wanted, got = (array - array.mean(-1, keepdims=True) for array in (wanted, got))
     return Aligned(wanted, got, real, heads)
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+def divergences(wanted: Array, got: Array) -> Array:
+    """The KL divergence, in nats, of each position's distribution from the wanted one. Both are logits."""
+    wanted, got = _log_softmax(wanted), _log_softmax(got)
+    return np.asarray((np.exp(wanted) * (wanted - got)).sum(-1))
 
 
 class _Variation:
@@ -102,6 +122,7 @@ class Tally:
         self.spec, self.is_discrete = spec, np.dtype(spec.dtype).kind != "f"
         self.graphs: list[Lengths] = []
         self.cosines: list[float] = []  # of each sample's worst token
+        self.divergences: list[Array] = []  # for logits: of each sample's positions
         self.max_error = 0.0
         self.decisions = self.same_decisions = 0
         self._signal: list[float] = []
@@ -119,6 +140,8 @@ class Tally:
         if self.is_discrete:
             self._add_discrete(pair)
             return
+        if self.spec.role is Role.LOGITS:
+            self.divergences += map(divergences, wanted, got)
         by_channel, by_token = np.square(wanted).sum(1), np.square(error).sum(2)
         self._signal += by_channel.sum(1).tolist()
         self._noise += by_token.sum(1).tolist()

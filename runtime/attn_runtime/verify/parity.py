@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.bundle.task import Classification, Embedding, Task
@@ -18,6 +20,8 @@ GRAPH_SAMPLES = 4  # with this many, a graph gets no slack
 MIN_VARIATION_DB = 3.0  # an output that ignores its input scores 0 dB or less
 MIN_AGREEMENT, MIN_DECISIONS = 0.9, 20
 MAX_UNEQUAL = 0.25
+# For logits the threshold limits the KL divergence: to 0.05 at 25 dB. Unlikely tokens make their SNR.
+DIVERGENCE_AT_0_DB, LOGITS_SLACK_DB = 16.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,31 @@ def _discrete_findings(tally: Tally, min_snr: float) -> Iterator[_Finding]:
             yield _unequal("equal", count, unequal, 2 * MAX_UNEQUAL, " of one sample")
 
 
-def _task_findings(task: Task, tally: Tally) -> tuple[dict[str, float], list[_Finding]]:
+def _divergence_findings(tally: Tally, min_snr: float) -> tuple[dict[str, float], list[_Finding]]:
+    mean, most = float(np.concatenate(tally.divergences).mean()), DIVERGENCE_AT_0_DB * 10 ** (-min_snr / 10)
+    worst = max(float(one.mean()) for one in tally.divergences)
+    findings = [
+        _Finding(
+            rule,
+            decibels(limit, max(found, 0)),
+            f"has a KL divergence of {found:.3g}{where}, over {limit:.3g}",
+        )
+        for rule, found, limit, where in (
+            ("divergence", mean, most, ""),
+            ("sample divergence", worst, most * 10 ** (SAMPLE_SLACK_DB / 10), " on the worst sample"),
+        )
+    ]
+    same = float(tally.same_decisions / tally.decisions)
+    return {
+        "kl_divergence": max(mean, 0),
+        "worst_sample_kl_divergence": max(worst, 0),
+        "top_token_agreement": same,
+    }, findings
+
+
+def _task_findings(task: Task, tally: Tally, min_snr: float) -> tuple[dict[str, float], list[_Finding]]:
+    if tally.divergences:
+        return _divergence_findings(tally, min_snr)
     if isinstance(task, Embedding):
         return {"mean_cosine": sum(tally.cosines) / len(tally.cosines), "min_cosine": min(tally.cosines)}, []
     if not isinstance(task, Classification) or tally.spec.shape[-1] == 1 or not tally.decisions:
@@ -167,9 +195,11 @@ def compare(
             findings = list(_discrete_findings(tally, min_snr))
         else:
             outputs[name] = _measures(tally)
-            findings = list(_float_findings(tally, outputs[name], min_snr))
+            findings = list(
+                _float_findings(tally, outputs[name], min_snr - LOGITS_SLACK_DB * bool(tally.divergences))
+            )
             if name == task.output:
-                scores, more = _task_findings(task, tally)
+                scores, more = _task_findings(task, tally, min_snr)
                 findings += more
         missed = []
         for rule, margin, failure in findings:

@@ -11,23 +11,24 @@ from pathlib import Path
 from attn_runtime.bundle import vectors
 from attn_runtime.console import errors_as_exit_status
 from attn_runtime.model import load
+from attn_runtime.verify.answers import answers, judged_signature
 from attn_runtime.verify.checking import compare_stored
-from attn_runtime.verify.measures import thin
+from attn_runtime.verify.measures import counterpart, thin
 from attn_runtime.verify.parity import Case, compare
 
 
 def _main(mode: str, bundle: str, variant: str, file: str) -> None:
     model, recorded = load(bundle, variant=variant, threads=1), vectors.unpack(Path(file).read_bytes())
     cases = list(map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL]))
-    actual = (model.run(case.inputs) for case in cases)
+    actual = (answers(model, case.inputs, case.expected) for case in cases)
     if mode == "gate":
-        parity = compare(model.signature, model.task, zip(cases, actual), model.variant.min_snr)
+        parity = compare(judged_signature(model), model.task, zip(cases, actual), model.variant.min_snr)
     else:
-        answers = list(actual)
-        parity = compare_stored(model, recorded, vectors.ORIGINAL, answers)
+        found = list(actual)
+        parity = compare_stored(model, recorded, vectors.ORIGINAL, found)
         recorded[variant] = [
-            {name: thin(array, case.expected[name].shape[1]) for name, array in outputs.items()}
-            for outputs, case in zip(answers, cases)
+            {name: thin(array, counterpart(case.expected, name).shape[1]) for name, array in outputs.items()}
+            for outputs, case in zip(found, cases)
         ]
         Path(file).write_bytes(vectors.pack(recorded))
     print(json.dumps(asdict(parity)))

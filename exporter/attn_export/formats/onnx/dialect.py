@@ -106,7 +106,7 @@ class OnnxDialect(StandInDialect):
         return self.stand_in(spell, [ids], [*ids.shape, len(weights.values)])
 
     def normalize(self, x: Tensor, norm: Norm, epsilon: float) -> Tensor:
-        if not norm.is_rough:
+        if not (norm.is_rough and norm.centres):
             return super().normalize(x, norm, epsilon)
 
         def spell(graph: Graph, source: Value) -> Value:

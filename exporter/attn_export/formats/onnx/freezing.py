@@ -1,13 +1,22 @@
-"""Hand tf2onnx a graph in which everything but the inputs is a constant."""
+"""What tf2onnx is handed: a graph in which everything but the inputs is a constant, and one rule."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import tensorflow as tf
+from onnx import TensorProto
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tf2onnx.onnx_opset.controlflow import Select
 
 _AGAINST_INLINING = ("_XlaMustCompile", "_noinline")
+
+
+def _select(graph: Any, node: Any, name: str, arguments: list[Any]) -> None:
+    """Keep `where` a choice. tf2onnx makes a weighted sum of it, which NaN on the other side spoils."""
+    if graph.get_dtype(node.output[0]) == TensorProto.FLOAT:
+        node.set_attr("handles_nan", True)
+    Select.version_9(graph, node)
 
 
 def frozen(function: Any) -> dict[str, Any]:
@@ -30,5 +39,6 @@ def frozen(function: Any) -> dict[str, Any]:
         "graph_def": graph,
         "input_names": list(inputs),
         "output_names": list(outputs),
+        "custom_op_handlers": {kind: (_select, []) for kind in ("Select", "SelectV2")},
         "tensors_to_rename": inputs | outputs,
     }

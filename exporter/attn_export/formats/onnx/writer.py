@@ -11,20 +11,26 @@ import onnx_ir as ir
 import tf2onnx
 
 from attn_export.formats.onnx.dialect import OnnxDialect
+from attn_export.formats.onnx.entries import Entry, joined
 from attn_export.formats.onnx.freezing import frozen
 from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, serialize, tidied
-from attn_export.formats.onnx.selecting import handlers
 from attn_export.formats.stand_ins import STAND_INS, traced_lengths, unconvertible
+from attn_export.model.original import Forward
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
+from attn_export.streaming.graphs import forwards
 from attn_runtime.bundle.signature import BATCH, Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError, first_line
 
 
 def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
-    dialect, signature = OnnxDialect(), survey.original.signature
-    forward = survey.lowered(plan, dialect)
+    dialect = OnnxDialect()
+    entries = [_entry(survey, dialect, *entry) for entry in forwards(survey, plan, dialect)]
+    return serialize(joined(entries))
+
+
+def _entry(survey: Survey, dialect: OnnxDialect, signature: Signature, forward: Forward) -> Entry:
     inputs, outputs = (
         [_declare(spec, signature) for spec in side] for side in (signature.inputs, signature.outputs)
     )
@@ -37,11 +43,7 @@ def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
         _fill_stand_ins(converted, dialect)
         _connect(converted, inputs, signature, lengths)
         branches[lengths] = tidied(converted).graph
-
-    whole = _choose(signature, inputs, branches)
-    whole.inputs.extend(inputs)
-    Graph(whole).set_outputs(list(whole.outputs), outputs)
-    return serialize(whole)
+    return Entry(_choose(signature, inputs, branches), inputs, outputs)
 
 
 def _run_converter(function: Any) -> ir.Graph:
@@ -49,7 +51,6 @@ def _run_converter(function: Any) -> ir.Graph:
         model, _ = tf2onnx.convert.from_graph_def(
             **frozen(function),
             opset=OPSET,
-            custom_op_handlers=handlers(),
             custom_ops=dict.fromkeys(STAND_INS, "attn_export"),
         )
     except Exception as error:  # tf2onnx has no error type of its own

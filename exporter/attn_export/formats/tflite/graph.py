@@ -70,6 +70,19 @@ class Graph:
         return output
 
 
+def append(model: Any, other: Any) -> None:
+    """Move another model's graphs into this one. They must not call each other."""
+    for subgraph in other.subgraphs:
+        for tensor in subgraph.tensors:
+            tensor.buffer += len(model.buffers)
+        for operator in subgraph.operators:
+            operator.opcodeIndex += len(model.operatorCodes)
+    for definition in other.signatureDefs:
+        definition.subgraphIndex += len(model.subgraphs)
+    for name in ("buffers", "operatorCodes", "subgraphs", "signatureDefs"):
+        getattr(model, name).extend(getattr(other, name))
+
+
 class _Pool:
     """A list that holds each distinct item once."""
 

@@ -14,18 +14,28 @@ from attn_export.formats.ordering import depth_first
 from attn_export.formats.stand_ins import STAND_INS, Spelling, traced_lengths, unconvertible
 from attn_export.formats.tflite.broadcasts import narrow_broadcasts
 from attn_export.formats.tflite.dialect import HalfDialect, TFLiteDialect
-from attn_export.formats.tflite.graph import Graph, serialize
+from attn_export.formats.tflite.graph import Graph, append, serialize
 from attn_export.formats.tflite.lengths import fix_lengths
+from attn_export.model.original import Forward
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
+from attn_export.streaming.graphs import forwards
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.errors import AttnError, first_line
 
 
 def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
-    dialect, signature = HalfDialect() if half_arithmetic else TFLiteDialect(), survey.original.signature
-    forward = survey.lowered(plan, dialect)
+    dialect = HalfDialect() if half_arithmetic else TFLiteDialect()
+    model, *others = (_entry(survey, dialect, *entry) for entry in forwards(survey, plan, dialect))
+    for other in others:
+        append(model, other)
+    model.metadata = _allow_half_arithmetic(model) if half_arithmetic else None
+    return serialize(model)
+
+
+def _entry(survey: Survey, dialect: TFLiteDialect, signature: Signature, forward: Forward) -> Any:
+    """A model with the graphs of one entry point."""
     # The converter orders graphs by name. The longest goes first, where bare interpreters look.
     graphs = signature.graphs[::-1]
     traced = traced_lengths(signature)[::-1]
@@ -43,8 +53,7 @@ def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
         fix_lengths(model, signature, graphs)
     for definition, lengths in zip(model.signatureDefs, graphs, strict=True):
         _restore_names(definition, model.subgraphs[definition.subgraphIndex], signature, lengths)
-    model.metadata = _allow_half_arithmetic(model) if half_arithmetic else None
-    return serialize(model)
+    return model
 
 
 def _allow_half_arithmetic(model: Any) -> list[Any]:

@@ -147,12 +147,12 @@ class AttentionSite(Site):
         context, weights, value = dialect.attend(operands, heads.count, mask, whole)
         if call.blind_rows in ("uniform", "zero"):
             call, weights = replace(call, mask=mask), weights if whole else None
-            context, weights = self._fill_blind_rows(plan, call, context, weights, value)
+            context, weights = self._fill_blind_rows(plan, dialect, call, context, weights, value)
         output = dialect.project(context, plan.projections[heads.output])
         return (output if keep is None else output * keep), weights
 
     def _fill_blind_rows(
-        self, plan: Plan, call: Call, context: Tensor, weights: Tensor | None, value: Tensor
+        self, plan: Plan, dialect: Dialect, call: Call, context: Tensor, weights: Tensor | None, value: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """Give rows that attend to nothing what Keras gives them, since later layers may read them."""
         batch, heads, keys, depth = value.shape
@@ -164,7 +164,7 @@ class AttentionSite(Site):
         if sees is None:
             return context, weights
         if call.blind_rows == "uniform":
-            filler = tf.reshape(tf.reduce_mean(value, 2), [batch, 1, heads, depth])
+            filler = tf.reshape(dialect.mean_value(value), [batch, 1, heads, depth])
         else:
             filler = plan.attention[self.path].zero_context.reshape(1, 1, heads, depth)
         by_token = tf.transpose(sees, [0, 2, 1, 3])

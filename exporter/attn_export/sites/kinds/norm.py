@@ -1,4 +1,4 @@
-"""LayerNormalization. It is not quantized, but spelled out it is faster, and exact for constant tokens."""
+"""Layer and RMS norms. Spelled out they are faster, exact for constant tokens, and can take up a gain."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class NormSite(Site):
 
     @classmethod
     def claim(cls, path: str, layer: Any, recording: Recording) -> Site | None:
-        if type(layer).call is not keras.layers.LayerNormalization.call:
+        if type(layer).call not in (keras.layers.LayerNormalization.call, keras.layers.RMSNormalization.call):
             return None
         shape = recording.uses[path][0].first_input.shape
         is_last = layer.axis in ([-1], [len(shape) - 1])
-        return cls(path, layer, shape[-1]) if is_last and not layer.rms_scaling else None
+        return cls(path, layer, shape[-1]) if is_last and not getattr(layer, "rms_scaling", False) else None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -36,6 +36,8 @@ class NormSite(Site):
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         layer, ones = self.layer, np.ones(self.width, np.float32)
+        if isinstance(layer, keras.layers.RMSNormalization):
+            return Plan(norms={self.path: Norm(np.asarray(layer.scale), 0 * ones, centres=False)})
         gamma = ones if layer.gamma is None else np.asarray(layer.gamma)
         return Plan(
             norms={self.path: Norm(gamma, 0 * ones if layer.beta is None else np.asarray(layer.beta))}

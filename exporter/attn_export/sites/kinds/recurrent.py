@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +20,6 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.site import Observer, Read, Site, objection, real_rows
 
 _STOCK = (keras.layers.LSTM, keras.layers.GRU)
-MAX_UNROLLED_STEPS = 256
-MAX_UNROLLED_WEIGHTS = 16 << 20  # an interpreter packs the recurrent kernel again for every unrolled step
 
 
 class _StateSpy(Dialect):
@@ -107,33 +105,43 @@ class RecurrentSite(Site):
         mask: Any = None,
         training: Any = None,
     ) -> Any:
-        layer, (batch, steps, _) = self.layer, sequences.shape
         inputs, recurrent = (plan.projections[name] for name in self.names)
-        zeros, mask = tf.zeros([batch, layer.units]), keras.tree.flatten(mask)[0]
-        count = 2 if isinstance(layer, keras.layers.LSTM) else 1
-        start = [zeros] * count if initial_state is None else keras.tree.flatten(initial_state)
-        by_step = [tf.transpose(dialect.project(sequences, inputs), [1, 0, 2])]
-        by_step += [] if mask is None else [tf.transpose(tf.cast(mask, tf.float32))[..., None]]
-        by_step = [tf.reverse(one, [0]) for one in by_step] if layer.go_backwards else by_step
+        zeros = [tf.zeros([sequences.shape[0], self.layer.units])] * (
+            1 + isinstance(self.layer, keras.layers.LSTM)
+        )
+        start = zeros if initial_state is None else keras.tree.flatten(initial_state)
 
-        def step(before: list[Tensor], now: Sequence[Tensor]) -> list[Tensor]:  # the output, then the states
-            after = self._next(now[0], dialect.project(before[1], recurrent), before[1:])
-            if mask is None:
-                return [after[0], *after]
-            kept = [zeros if layer.zero_output_for_mask else before[0], *before[1:]]
-            return [old + now[1] * (new - old) for old, new in zip(kept, [after[0], *after], strict=True)]
+        def advance(dialect: Dialect, given: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+            after = self._next(given, dialect.project(states[0], recurrent), states)
+            return [after[0], *after]
 
-        last = [zeros, *start]
-        if steps <= MAX_UNROLLED_STEPS and steps * recurrent.kernel.size <= MAX_UNROLLED_WEIGHTS:
-            each = []
-            for now in zip(
-                *(tf.split(tf.reshape(one, [steps * batch, -1]), steps) for one in by_step), strict=True
-            ):
-                last = step(last, now)
-                each.append(last[0])
-            outputs = tf.reshape(tf.concat(each, 1), [batch, steps, layer.units])
-        else:
-            scanned = tf.scan(step, by_step, last)
-            outputs, last = tf.transpose(scanned[0], [1, 0, 2]), [one[-1] for one in scanned]
-        result = outputs if layer.return_sequences else last[0]
-        return (result, *last[1:]) if layer.return_state else result
+        given = dialect.project(sequences, inputs)
+        return run_recurrence(self.layer, dialect, advance, given, start, mask, recurrent.kernel.size)
+
+
+def run_recurrence(
+    layer: Any,
+    dialect: Dialect,
+    advance: Callable[[Dialect, Tensor, Sequence[Tensor]], list[Tensor]],
+    sequences: Tensor,
+    start: Sequence[Tensor],
+    mask: Any,
+    weights: int,
+) -> Any:
+    """What Keras's RNN does around its cell. `advance` gives a step's output, then its states."""
+    width = layer.compute_output_shape(sequences.shape)
+    size, mask = (width[0] if layer.return_state else width)[-1], keras.tree.flatten(mask)[0]
+    by_step = [tf.transpose(sequences, [1, 0, *range(2, len(sequences.shape))])]
+    by_step += [] if mask is None else [tf.transpose(tf.cast(mask, tf.float32))[..., None]]
+    by_step = [tf.reverse(one, [0]) for one in by_step] if layer.go_backwards else by_step
+
+    def step(dialect: Dialect, before: Sequence[Tensor], now: Sequence[Tensor]) -> list[Tensor]:
+        after = advance(dialect, now[0], before[1:])
+        if mask is None:
+            return after
+        kept = [0.0 if layer.zero_output_for_mask else before[0], *before[1:]]
+        return [old + now[1] * (new - old) for old, new in zip(kept, after, strict=True)]
+
+    outputs, last = dialect.recur(step, by_step, [tf.zeros([sequences.shape[0], size]), *start], weights)
+    result = outputs if layer.return_sequences else last[0]
+    return (result, *last[1:]) if layer.return_state else result

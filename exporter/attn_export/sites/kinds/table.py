@@ -42,7 +42,11 @@ class TableSite(Site):
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, reverse: bool = False) -> Tensor:
         ids, tied = tf.cast(inputs, tf.int32), plan.projections.get(self.path)
-        rows = dialect.look_up_columns(ids, tied) if tied else dialect.look_up(ids, plan.tables[self.path])
+        rows = (
+            dialect.look_up_tied(ids, tied, self.layer.output_dim)
+            if tied
+            else dialect.look_up(ids, plan.tables[self.path])
+        )
         if self.layer.mask_zero:  # a reversible table sets the mask itself
             set_keras_mask(rows, tf.not_equal(ids, 0))
         return rows

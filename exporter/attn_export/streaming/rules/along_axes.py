@@ -70,7 +70,7 @@ def running_sum(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
 
 
 def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    table, indices = values[:2]
+    table = values[0]
     axis = _axes(operation, values[2])[0] if values[2:] else 0
     if operation.get_attr("batch_dims"):
         raise CannotStream("it gathers with batch_dims")

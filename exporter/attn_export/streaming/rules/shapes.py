@@ -47,6 +47,10 @@ def reshape(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     return [_reshaped(step, values[0], operation.inputs[0].shape, _shape(operation))]
 
 
+def unchanged(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    return list(values)
+
+
 def transpose(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     value, order = values[0], [at % len(_shape(operation)) for at in constant_of(values[1])]
     if isinstance(value, Pairs):
@@ -206,6 +210,7 @@ RULES = {
     **dict.fromkeys(("Split", "SplitV", "Unpack"), split),
     **dict.fromkeys(("Pad", "PadV2"), pad),
     **dict.fromkeys(("ConcatV2", "Pack"), join),
+    "IdentityN": unchanged,  # around a function with its own gradient, such as SiLU
     "Slice": plain_slice,
     "StridedSlice": strided_slice,
     "Transpose": transpose,
