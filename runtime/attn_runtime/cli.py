@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import attn_runtime
-from attn_runtime.commands import display
+from attn_runtime.commands import display, generating
 from attn_runtime.console import captured, command_line
 from attn_runtime.errors import BAD_INPUT, FAILED, PASSED, AttnError
 from attn_runtime.interpreters import runtimes
@@ -61,6 +61,11 @@ def _run(arguments: argparse.Namespace) -> int:
     return PASSED
 
 
+def _generate(arguments: argparse.Namespace) -> int:
+    generating.run(attn_runtime.load(**_loading(arguments)), arguments)
+    return PASSED
+
+
 def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="check.pyz" if own_bundle else "attn-runtime", description="Check, run and time a bundle."
@@ -69,13 +74,15 @@ def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
-        action: Any, summary: str, bundle: bool = True, loads: bool = True
+        action: Any, summary: str, bundle: bool = True, loads: bool = True, has_operands: bool = False
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(action.__name__.lstrip("_"), help=summary, description=summary)
         sub.set_defaults(action=action)
         sub.add_argument("--json", action="store_true", help="print JSON")
         sub.add_argument("--verbose", action="store_true", help="show the interpreter's log")
-        if bundle:
+        if own_bundle and has_operands:  # an optional folder could not be told from the first of them
+            sub.set_defaults(bundle=own_bundle)
+        elif bundle:
             optional: dict[str, Any] = {"nargs": "?", "default": own_bundle} if own_bundle else {}
             sub.add_argument("bundle", type=Path, help="the bundle's folder", **optional)
         if bundle and loads:
@@ -99,6 +106,7 @@ def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
     run.add_argument("--output", "-o", type=Path, help=".npz for every output, .npy for the first")
     run.add_argument("--truncate", action="store_true", help="cut over-long texts instead of refusing them")
     run.add_argument("--normalize", action="store_true", help="scale embeddings to length 1")
+    generating.add_arguments(command(_generate, "write text with a language model", has_operands=True))
     bench = command(_bench, "measure latency and memory")
     bench.add_argument("--seconds", type=float, default=2.0, help="time spent measuring (default: 2)")
     tune = command(_tune, "find and remember the fastest settings that pass on this device", loads=False)

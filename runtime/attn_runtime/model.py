@@ -9,17 +9,16 @@ from typing import Any
 
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.folder import Bundle
-from attn_runtime.bundle.manifest import TOKENIZER_FILE
-from attn_runtime.bundle.signature import Role
+from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.task import Answering, Classification, Embedding, Images, Text
+from attn_runtime.bundle.transcription import Transcription
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import preferences
-from attn_runtime.interpreters.runner import Runner
 from attn_runtime.tasks import images, labels, raw
+from attn_runtime.tasks.generation.generating import Generating
 from attn_runtime.tasks.items import (
     IMAGES_AT_ONCE,
-    Encoder,
     Progress,
     listed,
     table_of,
@@ -34,7 +33,7 @@ from attn_runtime.tasks.spans.windows import Document
 from attn_runtime.tasks.tokenizer import Tokenizer, require_text
 
 
-class Model(Runner):
+class Model(Generating):
     """One model file of a bundle, with a method for each task. Any number of threads may call it.
 
     A text past the longest length is an error unless `truncate`. `progress` is told of each few inputs done.
@@ -130,22 +129,11 @@ class Model(Runner):
                 return ("entities",)
             takes_pairs = isinstance(settings, Text) and settings.pairs != "refused"
             return ("rerank", "classify") if takes_pairs and len(task.labels) == 1 else ("classify",)
+        if isinstance(task, Generation):
+            return ("generate",) if isinstance(settings, Text) else ()
+        if isinstance(task, Transcription):
+            return ("transcribe",)
         return ("answer",) if isinstance(task, Answering) else ()
-
-    @cached_property
-    def tokenizer(self) -> Encoder:
-        settings = self.task.preprocessor
-        if not isinstance(settings, Text):
-            takes = "images, or arrays to `run`" if isinstance(settings, Images) else "arrays to `run`"
-            raise AttnError(f"this bundle has no tokenizer, so it cannot take text. Pass {takes}.")
-        definition = self.bundle.read(TOKENIZER_FILE).decode()
-        if settings.scheme == "keras":
-            from attn_runtime.tasks.vectorizer import Vectorizer
-
-            return Vectorizer(definition)
-        return Tokenizer(
-            definition, settings, any(one.role is Role.SEGMENTS for one in self.signature.inputs)
-        )
 
     def _locating_tokenizer(self) -> Tokenizer:
         if not isinstance(self.tokenizer, Tokenizer):

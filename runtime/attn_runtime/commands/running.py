@@ -75,6 +75,11 @@ def run(model: Model, request: Request) -> list[Record]:
 
 
 def _require_fit(model: Model, request: Request) -> None:
+    for command in ("generate", "transcribe"):
+        if command in model.methods:
+            raise AttnError(
+                f"this bundle's task is {model.task.kind}, so `run` takes only --input. Use `{command}`."
+            )
     is_for_images = isinstance(model.task.preprocessor, Images)
     if not model.methods or bool(request.image) != is_for_images:
         takes = "--image or " * is_for_images + "--text or " * isinstance(model.task.preprocessor, Text)

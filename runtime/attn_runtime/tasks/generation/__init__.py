@@ -1,0 +1,1 @@
+"""Write text with a language model, a token at a time."""

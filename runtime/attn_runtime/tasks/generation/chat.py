@@ -1,0 +1,78 @@
+"""Messages to a prompt, through the checkpoint's template."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from attn_runtime.arrays import MAX_LINE_CHARACTERS
+from attn_runtime.bundle.generation import Prompts
+from attn_runtime.bundle.task import Preprocessor
+from attn_runtime.device.child import cause_of_death
+from attn_runtime.errors import AttnError, first_line
+from attn_runtime.tasks.tokenizer import require_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+RENDER_SECONDS = 5.0
+_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
+# The child finds this package, which may be in check.pyz, and jinja2 where this process does.
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; import attn_runtime.tasks.generation.sandbox as it; it.main()"
+)
+
+
+def _checked(messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, (list, tuple)) or not messages:
+        raise AttnError(f"the prompt is {messages!r:.60}; expected a string, or messages such as {_EXAMPLE}.")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
+            raise AttnError(
+                f"message {number} is {message!r:.60}; expected a role and a content, as in {_EXAMPLE}."
+            )
+        for key in ("role", "content"):
+            require_text(message[key], f"the {key} of message {number}")
+    return list(map(dict, messages))
+
+
+def rendered(settings: Preprocessor, messages: Messages) -> str:
+    """The text up to where the assistant's reply starts."""
+    variables = {
+        "messages": _checked(messages),
+        "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
+    }
+    if not (isinstance(settings, Prompts) and settings.chat_template):
+        raise AttnError(
+            "got messages, and this model has no chat template: it only continues text. Give the prompt as a "
+            "string (with no --chat or --system), or export an instruction-tuned checkpoint."
+        )
+    if not (find_spec("jinja2") and find_spec("markupsafe")):
+        raise AttnError("chat needs the jinja2 package. Run `pip install jinja2`.")
+    request = {
+        "template": settings.chat_template,
+        "variables": {**settings.special_tokens, **variables},
+        "seconds": RENDER_SECONDS,
+        "characters": MAX_LINE_CHARACTERS,
+    }
+    try:
+        given = json.dumps(request)
+    except (TypeError, ValueError) as error:
+        raise AttnError(
+            f"the messages hold more than plain data ({first_line(error)}). Leave that out."
+        ) from None
+    command = [sys.executable, "-c", _START, *map(str, sys.path)]
+    process = subprocess.run(command, input=given, capture_output=True, errors="replace", check=False)
+    if process.returncode:
+        is_late = "Timeout (" in process.stderr
+        cause = f"it ran for over {RENDER_SECONDS:g} s" if is_late else cause_of_death(process)
+        raise AttnError(f"the chat template did not finish: {cause}. Write the prompt as a string instead.")
+    reply = json.loads(process.stdout)
+    if "error" in reply:
+        raise AttnError(reply["error"])
+    return str(reply["text"])
