@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from attn_export.model.original import Tensor, Tensors
 from attn_export.sites.dialect import Dialect
-from attn_export.streaming.values import Arrange, CannotStream, Fixed, Flow, opened
+from attn_export.streaming.values import Arrange, CannotStream, Fixed, Flow, Value, opened
 from attn_export.streaming.whole import Whole
 from attn_runtime.bundle.signature import BATCH, State, TensorSpec
 from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, NEW_DISTANCES, POSITIONS
@@ -83,11 +83,14 @@ class Step:
         self.given[state] = value.source, lambda tensor: tf.reshape(arrange(tensor), [1, *rest])
         return tf.reshape(self.input(TensorSpec(state.input, example.dtype.name, (BATCH, *rest))), shape)
 
-    def beside(self, value: Fixed, flow: Flow, axis: int, stretched: bool = False) -> Tensor:
-        """A fixed tensor's part at the flow's positions, where its own `axis` lies along the flow's time.
+    def beside(self, value: Value, flow: Flow, axis: int, stretched: bool = False) -> Tensor:
+        """A tensor's part at the flow's positions, where its own `axis` lies along the flow's time.
 
         Unless `stretched`, a tensor that is the same at all positions may get a length of 1 there.
         """
+        if not isinstance(value, Fixed):
+            assert isinstance(value, Flow)
+            return value.tensor
         shape = value.shape
         if axis < 0 or shape[axis] == 1:
             return self.fixed(value)

@@ -51,7 +51,7 @@ class Pairs:
     """
 
     parts: tuple[Tensor, ...]  # against the cache, and against the new positions
-    heads: Array  # the tensor's shape with 1 for both lengths; each entry is an index into key heads x group
+    heads: Array  # the tensor's shape, without the lengths; each entry is an index into key heads x group
     axes: tuple[int, int]  # of queries and keys
     group: int = 1  # the query heads that share a key head are rows of one product
 

@@ -19,7 +19,7 @@ from attn_export.streaming.layers import plain_calls
 from attn_export.streaming.marking import MARK, Marking
 from attn_runtime.arrays import Array
 
-_OF_SHAPE = {
+_OF_SHAPE: dict[str, Any] = {
     "Shape": lambda shape, dtype: np.array(shape, dtype),
     "Size": lambda shape, dtype: np.array(np.prod(shape), dtype),
     "Rank": lambda shape, dtype: np.array(len(shape), dtype),

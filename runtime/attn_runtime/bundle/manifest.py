@@ -8,7 +8,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from attn_runtime.bundle.generation import Generation
+from attn_runtime.bundle.generation import Generation, Prompts
 from attn_runtime.bundle.migration import from_version_1
 from attn_runtime.bundle.signature import Axis, Role, Signature, State, TensorSpec
 from attn_runtime.bundle.task import (
@@ -32,7 +32,7 @@ TOKENIZER_FILE = "tokenizer.json"
 DIAGNOSTICS_FILE = "diagnostics.npz"
 REPORT_FILE = "report.html"
 
-PREPROCESSORS = {kind.kind: kind for kind in (Preprocessor, Text, Images, Audio, Speech)}
+PREPROCESSORS = {kind.kind: kind for kind in (Preprocessor, Text, Prompts, Images, Audio, Speech)}
 TASKS = {kind.kind: kind for kind in (Task, Embedding, Classification, Answering, Generation, Transcription)}
 
 _PLAIN_FILE_NAME = re.compile(r"\w[\w.-]*")

@@ -63,7 +63,7 @@ def running_sum(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
     ):
         return along_given(step, operation, values)
     step.require_plain(flow)
-    stored, update = step.carried(pairs.without_lengths(flow.shape, [flow.axis]))
+    stored, update = step.carried(pairs.without_lengths(step, flow.shape, [flow.axis]))
     before = tf.cast(stored, flow.tensor.dtype)
     update(before + flow.tensor)
     return [replace(flow, tensor=before if operation.get_attr("exclusive") else before + flow.tensor)]

@@ -47,8 +47,8 @@ def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
         return [combined(step, operation, values, (query, key))]
     (time,), flow = times, flows[0]
     inputs = [
-        step.beside(value, flow, time + len(value.shape)) if isinstance(value, Fixed) else value.tensor  # type: ignore[union-attr]
-        for value in values
+        step.beside(value, flow, time + len(old.shape))
+        for value, old in zip(values, operation.inputs, strict=True)
     ]
     return [Flow(redo(operation, inputs)[0], shape, time + len(shape), flow.inner, flow.lead)]
 

@@ -24,12 +24,12 @@ _MERGES = {"Sum": tf.add, "Max": tf.maximum, "Min": tf.minimum, "Any": tf.logica
 _REGROUPS = "it groups the heads of its scores in two different ways"
 
 
-def without_lengths(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(1 if at in axes else size for at, size in enumerate(shape))
+def without_lengths(step: Step, shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(-(-size // step.length) if at in axes else size for at, size in enumerate(shape))
 
 
-def _numbered(shape: Sequence[int], axes: Sequence[int]) -> Array:
-    heads = without_lengths(shape, axes)
+def _numbered(step: Step, shape: Sequence[int], axes: Sequence[int]) -> Array:
+    heads = without_lengths(step, shape, axes)
     return np.arange(math.prod(heads)).reshape(heads)
 
 
@@ -70,7 +70,9 @@ def _as_pairs(step: Step, value: Value, rank: int, axes: tuple[int, int]) -> Pai
     if isinstance(value, Pairs):
         return value
     shape = (1,) * (rank - len(value.shape)) + value.shape
-    heads = _numbered(shape, axes)
+    heads = _numbered(step, shape, axes)
+    if shape[axes[0]] > step.length:
+        raise CannotStream("it masks scores in which the heads and the queries share an axis")
     if isinstance(value, Fixed):
         return Pairs(tuple(_table(step, value, shape, axes)), heads, axes)
     step.require_plain(value)
@@ -107,7 +109,7 @@ def combined(step: Step, operation: Any, values: Sequence[Value], axes: tuple[in
         else _as_pairs(step, value, len(shape), axes)
         for value in values
     ]
-    heads, present = _numbered(shape, axes), [one for one in operands if one]
+    heads, present = _numbered(step, shape, axes), [one for one in operands if one]
     fullest = next(
         (
             one
@@ -140,7 +142,7 @@ def softmax(pairs: Pairs) -> Pairs:
 
 def over_keys(operation: Any, pairs: Pairs, axes: Sequence[int]) -> Flow:
     """A reduction."""
-    if list(axes) != [pairs.axes[1]] or operation.type not in _MERGES:
+    if list(axes) != [pairs.axes[1]] or operation.type not in _MERGES or pairs.heads.shape[pairs.axes[0]] > 1:
         raise CannotStream(f"it takes the {operation.type} of scores, and not over the keys")
     reduce = getattr(tf, f"reduce_{operation.type.lower()}")
     rows = tf.reshape(_MERGES[operation.type](*(reduce(part, -1) for part in pairs.parts)), [pairs.count, -1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,95 +64,117 @@ def _labels(operation: Any) -> list[Labels]:
     return found
 
 
-def product(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    *terms, result = _labels(operation)
-    factors = [
-        _Factor(*one)
-        for one in zip(values, terms, (tuple(one.shape) for one in operation.inputs), strict=True)
-    ]
-    if len(factors) == 1:
-        raise CannotStream("it has an einsum of one tensor, for which a transpose or a sum would do")
+def _as_read(operation: Any, result: Labels) -> Labels:
+    """The result's axes after the transposes that follow it. In scores, queries then come before keys."""
+    readers = operation.outputs[0].consumers()
+    if len(readers) != 1 or readers[0].type != "Transpose":
+        return result
+    return _as_read(readers[0], [result[at] for at in tf.get_static_value(readers[0].inputs[1])])
 
-    def rank(factor: _Factor) -> int:  # scores, then queries, then keys, then what is fixed
-        if isinstance(factor.value, Flow):
-            return [*result, factor.time].index(factor.time)
-        return -1 if isinstance(factor.value, Pairs) else len(result) + 1
 
-    left, right = sorted(factors, key=rank)
-    shape = tuple(operation.outputs[0].shape)
-    batch = [label for label in left.sizes if label in right.sizes and label in result]
-    summed = [label for label in left.sizes if label not in result]
-    rows, columns = (
-        [one for one in factor.sizes if one in result and one not in batch] for factor in (left, right)
-    )
-    if set(summed) != set(right.sizes) - set(result):
-        raise CannotStream("it has an einsum that sums an axis of one tensor only")
-    sizes = left.sizes | right.sizes
+class _Product:
+    """[batch, rows, summed] x [batch, summed, columns], whatever the order of the factors and their axes."""
 
-    def flow_of(tensor: Tensor, rows: Labels, time: Any, inner: int = 1, lead: int = 0) -> list[Value]:
-        made, wanted = [*batch, *rows, *columns], [label for label in result if label in sizes]
-        if made != wanted:
-            tensor = tf.reshape(tensor, [-1 if label == time else sizes[label] for label in made])
-            tensor = moved(tensor, [made.index(label) for label in wanted])
-        tensor = tf.reshape(tensor, [-1 if label == time else sizes.get(label, 1) for label in result])
-        return [Flow(tensor, shape, result.index(time), inner, lead)]
+    def __init__(self, step: Step, operation: Any, values: Sequence[Value]) -> None:
+        *terms, result = _labels(operation)
+        if len(terms) != 2:
+            raise CannotStream("it has an einsum of one tensor, for which a transpose or a sum would do")
+        shapes, order = (tuple(one.shape) for one in operation.inputs), _as_read(operation, result)
 
-    first, second = left.value, right.value
-    if isinstance(first, Pairs):
-        query, key = (left.labels[at] for at in first.axes)
-        if not isinstance(second, Flow) or summed != [key] or right.time != key or query not in rows:
-            raise CannotStream("it multiplies scores by something other than a value for each key")
-        step.require_plain(second)
-        rows = [*(label for label in rows if label != query), query]
-        heads = first.heads.transpose(left.order(batch, rows, summed)).ravel()
-        if (
-            first.count // first.group != math.prod(sizes[one] for one in batch)
-            or (heads != np.arange(len(heads))).any()
-            or len(heads) != first.count
-        ):
-            raise CannotStream("its values are shared among heads in another way than its keys")
-        both = step.cached(right.as_matrices(second.tensor, key, batch, summed, columns))
-        return flow_of(tf.add(*map(tf.matmul, first.parts, both)), rows, query)
+        def rank(factor: _Factor) -> int:  # scores, then queries, then keys, then what is fixed
+            if isinstance(factor.value, Flow):
+                return [*order, factor.time].index(factor.time)
+            return -1 if isinstance(factor.value, Pairs) else len(order) + 1
 
-    assert isinstance(first, Flow)
-    if left.time in summed or right.time in summed:
-        raise CannotStream(LOOKS_AHEAD)
-    if isinstance(second, Flow) and right.time != left.time:
-        step.require_plain(first, second)
-        if left.time not in rows or columns != [right.time]:
-            raise CannotStream("it pairs positions in another way than queries with keys")
-        shared = [label for label in rows if label != left.time]
-        queries = left.as_matrices(first.tensor, left.time, batch, [*shared, left.time], summed)
-        both = step.cached(right.as_matrices(second.tensor, right.time, batch, columns, summed))
-        axes = result.index(left.time), result.index(right.time)
-        made = [*batch, *shared]
-        heads = np.arange(math.prod(sizes[one] for one in made)).reshape([sizes[one] for one in made])
-        heads = heads.transpose([made.index(one) for one in result if one in made]).reshape(
-            without_lengths(shape, axes)
+        left, right = sorted(map(_Factor, values, terms, shapes), key=rank)
+        self.step, self.left, self.right, self.result = step, left, right, result
+        self.shape, self.sizes = tuple(operation.outputs[0].shape), left.sizes | right.sizes
+        self.batch = [label for label in left.sizes if label in right.sizes and label in result]
+        self.summed = [label for label in left.sizes if label not in result]
+        self.rows, self.columns = (
+            [one for one in factor.sizes if one in result and one not in self.batch]
+            for factor in (left, right)
         )
-        parts = tuple(tf.matmul(queries, keys, transpose_b=True) for keys in both)
-        return [Pairs(parts, heads, axes, math.prod(sizes[one] for one in shared))]
+        if set(self.summed) != set(right.sizes) - set(result):
+            raise CannotStream("it has an einsum that sums an axis of one tensor only")
 
-    # Each position alone. A fixed tensor keeps the order of its axes where it can, as runtimes pack either.
-    is_transposed = bool(summed) and list(right.sizes)[-1] in summed
-    runs = (batch, columns, summed) if is_transposed else (batch, summed, columns)
-    if isinstance(second, Fixed) and left.time not in batch:
-        other = step.fixed(second, lambda tensor: _matrices(right, tensor, runs, second))
-    else:
-        tensor = (
-            step.beside(second, first, right.labels.index(left.time), stretched=True)
-            if isinstance(second, Fixed)
-            else second.tensor
-        )  # type: ignore[union-attr]
-        other = right.as_matrices(tensor, left.time, *runs)
-    own = left.as_matrices(first.tensor, left.time, batch, rows, summed)
-    return flow_of(tf.matmul(own, other, transpose_b=is_transposed), rows, left.time, first.inner, first.lead)
+    def _flow(self, matrices: Tensor, rows: Labels, time: Any) -> Flow:
+        def shaped(tensor: Tensor, labels: Labels) -> Tensor:
+            return tf.reshape(tensor, [-1 if label == time else self.sizes.get(label, 1) for label in labels])
+
+        made, wanted = [*self.batch, *rows, *self.columns], [one for one in self.result if one in self.sizes]
+        if made != wanted:
+            matrices = moved(shaped(matrices, made), [made.index(label) for label in wanted])
+        return Flow(shaped(matrices, self.result), self.shape, self.result.index(time))
+
+    def scores(self, queries: Flow, keys: Flow) -> Pairs:
+        step, query, key = self.step, self.left.time, self.right.time
+        step.require_plain(keys)
+        if query not in self.rows or self.columns != [key] or queries.inner > 1 or queries.lead:
+            raise CannotStream("it pairs positions in another way than queries with keys")
+        rows = [*(label for label in self.rows if label != query), query]
+        own = self.left.as_matrices(queries.tensor, query, self.batch, rows, self.summed)
+        both = step.cached(self.right.as_matrices(keys.tensor, key, self.batch, self.columns, self.summed))
+        axes = self.result.index(query), self.result.index(key)
+        sizes, made = (
+            dict(zip(self.result, without_lengths(step, self.shape, axes), strict=True)),
+            self.batch + rows,
+        )
+        heads = np.arange(math.prod(sizes.values())).reshape([sizes[one] for one in made])
+        heads = heads.transpose([made.index(one) for one in self.result if one in made]).reshape(
+            *sizes.values()
+        )
+        parts = tuple(tf.matmul(own, one, transpose_b=True) for one in both)
+        return Pairs(parts, heads, axes, math.prod(sizes[one] for one in rows))
+
+    def context(self, weights: Pairs, values: Value) -> Flow:
+        query, key = (self.left.labels[at] for at in weights.axes)
+        if (
+            not isinstance(values, Flow)
+            or self.summed != [key]
+            or self.right.time != key
+            or query not in self.rows
+        ):
+            raise CannotStream("it multiplies scores by something other than a value for each key")
+        self.step.require_plain(values)
+        rows = [*(label for label in self.rows if label != query), query]
+        heads = weights.heads.transpose(self.left.order(self.batch, rows, self.summed)).ravel()
+        is_alike = weights.count == weights.group * math.prod(self.sizes[one] for one in self.batch)
+        if not (is_alike and np.array_equal(heads, np.arange(weights.count))):
+            raise CannotStream("its values are shared among heads in another way than its keys")
+        both = self.step.cached(
+            self.right.as_matrices(values.tensor, key, self.batch, self.summed, self.columns)
+        )
+        return self._flow(tf.add(*map(tf.matmul, weights.parts, both)), rows, query)
+
+    def by_position(self, flow: Flow, other: Value) -> Flow:
+        right, time, batch = self.right, self.left.time, self.batch
+        # The other factor keeps the order of its axes where it can, as runtimes pack either.
+        is_transposed = bool(self.summed) and list(right.sizes)[-1] in self.summed
+        runs = (batch, self.columns, self.summed) if is_transposed else (batch, self.summed, self.columns)
+        if not isinstance(other, Fixed) or time in batch:
+            tensor = self.step.beside(other, flow, right.labels.index(time), stretched=True)
+            matrices = right.as_matrices(tensor, time, *runs)
+        elif batch or other.constant is None:
+            matrices = self.step.fixed(other, lambda tensor: right.as_matrices(tensor, None, *runs))
+        else:  # one constant matrix, which the converters make a fully connected layer of
+            matrices = self.step.fixed(other, lambda tensor: right.as_matrices(tensor, None, *runs)[0, 0])
+        own = self.left.as_matrices(flow.tensor, time, batch, self.rows, self.summed)
+        result = self._flow(tf.matmul(own, matrices, transpose_b=is_transposed), self.rows, time)
+        return replace(result, inner=flow.inner, lead=flow.lead)
 
 
-def _matrices(factor: _Factor, tensor: Tensor, runs: Sequence[Labels], value: Fixed) -> Tensor:
-    """Weights are a plain matrix, which the converters make a fully connected layer of."""
-    matrices = factor.as_matrices(tensor, None, *runs)
-    return matrices if runs[0] or value.constant is None else matrices[0, 0]
+def product(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    found = _Product(step, operation, values)
+    left, right = found.left, found.right
+    if isinstance(left.value, Pairs):
+        return [found.context(left.value, right.value)]
+    assert isinstance(left.value, Flow)
+    if left.time in found.summed or right.time in found.summed:
+        raise CannotStream(LOOKS_AHEAD)
+    if isinstance(right.value, Flow) and right.time != left.time:
+        return [found.scores(left.value, right.value)]
+    return [found.by_position(left.value, right.value)]
 
 
 RULES = dict.fromkeys(("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"), product)

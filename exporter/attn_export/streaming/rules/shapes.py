@@ -31,11 +31,11 @@ def _shape(operation: Any) -> tuple[int, ...]:
 
 def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int, ...]) -> Value:
     if isinstance(value, Pairs):
-        query, key = (located(before, at, 1, step.length, shape)[0] for at in value.axes)
-        if shape[query] != step.length or shape[key] != step.length:
+        (query, inner), (key, _) = (located(before, at, 1, step.length, shape) for at in value.axes)
+        if inner > 1 or shape[key] != step.length:
             raise CannotStream("it merges an axis of its scores with another")
         return replace(
-            value, heads=value.heads.reshape(without_lengths(shape, (query, key))), axes=(query, key)
+            value, heads=value.heads.reshape(without_lengths(step, shape, (query, key))), axes=(query, key)
         )
     if not isinstance(value, Flow):
         raise CannotStream("a shape in it depends on the input's values")
@@ -194,10 +194,7 @@ def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
         ):
             raise CannotStream("it joins other tokens to the sequence")
         return [_with_history(step, flow, front.shape[axis], float(front.constant.flat[0]))]
-    tensors = [
-        step.beside(one, flow, flow.axis, stretched=True) if isinstance(one, Fixed) else one.tensor
-        for one in parts
-    ]  # type: ignore[union-attr]
+    tensors = [step.beside(one, flow, flow.axis, stretched=True) for one in parts]
     time = flow.axis + (is_pack and axis <= flow.axis)
     if is_pack:
         tensors = [tf.reshape(one, opened([*shape[:axis], 1, *shape[axis + 1 :]], time)) for one in tensors]
