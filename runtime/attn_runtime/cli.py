@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import attn_runtime
-from attn_runtime.commands import display, generating
+from attn_runtime.commands import display, generating, transcribing
 from attn_runtime.console import captured, command_line
 from attn_runtime.errors import BAD_INPUT, FAILED, PASSED, AttnError
 from attn_runtime.interpreters import runtimes
@@ -66,6 +66,11 @@ def _generate(arguments: argparse.Namespace) -> int:
     return PASSED
 
 
+def _transcribe(arguments: argparse.Namespace) -> int:
+    transcribing.run(attn_runtime.load(**_loading(arguments)), arguments)
+    return PASSED
+
+
 def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="check.pyz" if own_bundle else "attn-runtime", description="Check, run and time a bundle."
@@ -107,6 +112,7 @@ def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
     run.add_argument("--truncate", action="store_true", help="cut over-long texts instead of refusing them")
     run.add_argument("--normalize", action="store_true", help="scale embeddings to length 1")
     generating.add_arguments(command(_generate, "write text with a language model", has_operands=True))
+    transcribing.add_arguments(command(_transcribe, "write down what recordings say", has_operands=True))
     bench = command(_bench, "measure latency and memory")
     bench.add_argument("--seconds", type=float, default=2.0, help="time spent measuring (default: 2)")
     tune = command(_tune, "find and remember the fastest settings that pass on this device", loads=False)

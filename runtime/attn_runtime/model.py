@@ -30,10 +30,11 @@ from attn_runtime.tasks.spans.answers import Answer
 from attn_runtime.tasks.spans.chunks import Chunk
 from attn_runtime.tasks.spans.entities import Entity
 from attn_runtime.tasks.spans.windows import Document
+from attn_runtime.tasks.speech.transcribing import Transcribing
 from attn_runtime.tasks.tokenizer import Tokenizer, require_text
 
 
-class Model(Generating):
+class Model(Generating, Transcribing):
     """One model file of a bundle, with a method for each task. Any number of threads may call it.
 
     A text past the longest length is an error unless `truncate`. `progress` is told of each few inputs done.

@@ -21,6 +21,7 @@ from attn_export.sources.hub.families import bert, dinov2, distilbert, mpnet, ro
 from attn_export.sources.hub.settings.config import require_class, require_known_options
 from attn_export.sources.hub.settings.sentence import pooling_of
 from attn_export.sources.hub.settings.tokenizer import definition_of
+from attn_export.sources.hub.speech.opening import whole_whisper
 from attn_export.sources.hub.stems import MASK
 from attn_export.sources.lengths import text_axis
 from attn_export.sources.naming import choose_layer, stem_of
@@ -51,7 +52,8 @@ def open_checkpoint(name: str, options: Options, data: Data | None) -> Original:
         family = FAMILIES[kind](checkpoint)
         activation(checkpoint, family.stack.activation)
         if options.layer is None:
-            return _whole(checkpoint, family, options)
+            whole = whole_whisper(checkpoint, family, options) if kind == "whisper" else None
+            return whole or _whole(checkpoint, family, options)
         return _one_layer(checkpoint, family, options, data)
 
 

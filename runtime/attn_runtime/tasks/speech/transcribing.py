@@ -1,0 +1,110 @@
+"""`Model.transcribe`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from attn_runtime.bundle.manifest import TOKENIZER_FILE
+from attn_runtime.bundle.task import Audio
+from attn_runtime.bundle.transcription import Speech, Transcription
+from attn_runtime.errors import AttnError
+from attn_runtime.interpreters.runner import Runner
+from attn_runtime.streams.session import Stream
+from attn_runtime.tasks.items import Progress
+from attn_runtime.tasks.speech.audio import blocks_of
+from attn_runtime.tasks.speech.decoding import ENGLISH, FEATURES, decode
+from attn_runtime.tasks.speech.segments import pieces_of
+from attn_runtime.tasks.speech.windows import Recording
+from attn_runtime.tasks.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: float  # in seconds
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    language: str | None  # the one spoken; None if it was to be detected and nobody spoke
+    segments: list[Segment]
+
+
+class Transcribing(Runner):
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        sample_rate: float | None = None,
+        progress: Progress = None,
+    ) -> Transcript:
+        """What is said in a WAV or FLAC file, or in an array [samples] or [samples, channels], of any length.
+
+        `language` is a code such as "de", and is detected if left out. `translate` writes English.
+        `sample_rate` is an array's, by default the model's own. `progress` is told of each few seconds done.
+        """
+        task, settings = self._transcription()
+        language, rate = _chosen_language(task, language, translate), settings.sample_rate
+        texts: list[str] = []
+        segments: list[Segment] = []
+        stream: Stream | None = None
+        with closing(blocks_of(audio, rate, sample_rate)) as blocks:
+            recording = Recording(settings, blocks, progress)
+            while window := recording.next_window():
+                if stream is None:
+                    stream = self.stream({FEATURES: window.features})
+                else:
+                    stream.reset({FEATURES: window.features})
+                decoded = decode(stream, task, language, translate)
+                tokens = decoded.tokens if decoded.is_speech else []
+                pieces, settled = pieces_of(tokens, task.first_timestamp, settings, window)
+                for piece in pieces:
+                    if (text := self._vocabulary.decode(piece.tokens)).strip():
+                        language = decoded.language
+                        texts.append(text)  # with its leading space, in languages that have spaces
+                        segments.append(Segment(piece.start / rate, piece.end / rate, text.strip()))
+                recording.skip(settled)
+        return Transcript("".join(texts).strip(), language, segments)
+
+    def _transcription(self) -> tuple[Transcription, Speech]:
+        task, settings = self.task, self.task.preprocessor
+        if isinstance(task, Transcription) and isinstance(settings, Speech):
+            return task, settings
+        if isinstance(settings, Audio):
+            raise AttnError(
+                "this bundle holds only Whisper's encoder, and `transcribe` needs the decoder too. Export it "
+                "again without --no-stream, from a checkpoint that has its decoder, its tokenizer and its "
+                "generation_config.json."
+            )
+        raise AttnError(
+            f"`transcribe` does not suit this bundle, whose task is {task.kind}. "
+            "Export a Whisper checkpoint, such as openai/whisper-tiny."
+        )
+
+    @cached_property
+    def _vocabulary(self) -> Tokenizer:
+        return Tokenizer(self.bundle.read(TOKENIZER_FILE).decode())
+
+
+def _chosen_language(task: Transcription, given: Any, translate: bool) -> str | None:
+    if translate and task.translate is None:
+        raise AttnError(
+            "this checkpoint cannot translate. Export a multilingual one, such as openai/whisper-tiny."
+        )
+    if given is None:
+        return task.language if task.languages else ENGLISH
+    known = sorted(task.languages) or [ENGLISH]
+    code = str(given).lower().replace("_", "-").partition("-")[0]  # en-GB is en
+    if code not in known:
+        raise AttnError(
+            f"the language is {given!r}; this checkpoint knows {', '.join(known)}. "
+            "Give one of those codes, or leave the language out."
+        )
+    return code

@@ -1,0 +1,344 @@
+"""Whole Whisper on a tiny checkpoint, pinned to outputs recorded from transformers."""
+
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from itertools import islice, pairwise
+
+import numpy as np
+import pytest
+import soundfile
+
+import attn_export
+import attn_runtime
+from attn_export.boards.guest import guest_python
+from attn_export.data.reading import open_data
+from attn_export.data.samples import samples_of
+from attn_export.data.speech import recordings
+from attn_export.data.synthetic import synthetic_samples
+from attn_export.options import Options
+from attn_export.sources.opening import open_source
+from attn_runtime import AttnError
+from attn_runtime.bundle import vectors
+from attn_runtime.tasks.speech.activity import first_sound
+from attn_runtime.tasks.speech.decoding import FEATURES, TOKENS, decode
+from attn_runtime.tasks.speech.spectrogram import log_mel
+from tests.checkpoints import change_tensors, checkpoint, recorded, seeded, write_json
+from tests.conftest import OLD_PYTHON, ROOT, assert_refused, check_on_oldest_runtime, needs_old_python, run
+from tests.preprocessors import picture
+from tests.reference import snr
+from tests.speech import (
+    CONTEXT,
+    DECODINGS,
+    ENGLISH_ONLY,
+    GENERATION,
+    IDS,
+    RATE,
+    VOCABULARY,
+    WIDTH,
+    voice,
+    whisper,
+    write_wav,
+)
+
+FORWARD = recorded("speech.npz", "forward")
+FEED = {FEATURES: FORWARD[FEATURES], TOKENS: FORWARD[TOKENS].astype(np.int32)}
+
+
+def opened(folder, **options):
+    return open_source(folder, Options(**options), None)
+
+
+def clips(folder, count, first=0):
+    for seed in range(first, first + count):
+        write_wav(folder / f"speaker{seed % 2}/{seed}.wav", voice(0.8, seed))
+    return folder
+
+
+def expected_tokens(name):
+    return [one for one in recorded("speech.npz", "tokens")[name].tolist() if one != IDS["endoftext"]]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return opened(whisper(tmp_path_factory.mktemp("original")))
+
+
+# One format is enough for `make test`: the other differs only in the stream, which has tests of its own.
+@pytest.fixture(scope="module", params=["tflite", pytest.param("onnx", marks=pytest.mark.slow)])
+def result(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("speech")
+    options = {"format": request.param, "precision": "int8", "calibration": clips(folder / "clips", 10)}
+    return attn_export.export(whisper(folder), out=folder / "bundle", **options)
+
+
+@pytest.fixture(scope="module")
+def model(result):
+    return attn_runtime.load(result.bundle)
+
+
+def test_the_original_matches_transformers(original):
+    assert all(snr(FORWARD[name], array) > 95 for name, array in original.expected(FEED).items())
+    assert [spec.name for spec in original.signature.outputs] == ["last_hidden_state", "logits"]
+
+
+def test_a_head_of_its_own(tmp_path):
+    folder = whisper(tmp_path, tie_word_embeddings=False)
+    with pytest.raises(AttnError, match=r"no tensor 'proj_out\.weight'"):
+        opened(folder)
+    change_tensors(folder, lambda tensors: tensors | {"proj_out.weight": seeded("head", (VOCABULARY, WIDTH))})
+    assert snr(recorded("speech.npz", "untied")["logits"], opened(folder).expected(FEED)["logits"]) > 95
+
+
+def test_the_tokens_are_those_of_transformers(original, tmp_path):
+    english = opened(whisper(tmp_path, ENGLISH_ONLY))
+    for name, (generation, seed, asked) in DECODINGS.items():
+        own = original if generation is GENERATION else english
+        stream = own.listen(log_mel(own.task.preprocessor, voice(0.8, seed))[None])
+        decoded = decode(stream, own.task, asked.get("language"), asked.get("translate", False))
+        assert decoded.prompt + decoded.tokens == expected_tokens(name), name
+
+
+def test_the_bundle_runs_with_or_without_tokens(result, model):
+    assert (result.calibration_samples, result.samples_origin) == (8, "user")
+    assert model.methods == ("transcribe",)
+    assert all(snr(FORWARD[name], array) > 25 for name, array in model.run(FEED).items())
+    alone = model.run(FEED[FEATURES])
+    assert alone["logits"].shape == (1, 1, VOCABULARY)
+    assert snr(FORWARD["last_hidden_state"], alone["last_hidden_state"]) > 25
+    assert model.task.preprocessing["sampling_rate"] == RATE
+
+
+def test_a_short_recording(model, tmp_path):
+    # transformers writes <0.06> z <0.88>, and goes on past the audio's end.
+    transcript = model.transcribe(voice(0.8))
+    assert asdict(transcript) == {
+        "text": "z",
+        "language": "en",
+        "segments": [{"start": 0.06, "end": 0.8, "text": "z"}],
+    }
+    soundfile.write(tmp_path / "a.flac", np.stack([voice(0.8, rate=44_100)] * 2, 1), 44_100)
+    assert model.transcribe(tmp_path / "a.flac") == transcript
+    assert model.transcribe(voice(0.8, rate=48_000), sample_rate=48_000) == transcript
+    assert model.transcribe(voice(0.8), language="DE-at").language == "de"
+
+
+def test_a_long_recording_with_a_pause(model):
+    samples, seconds = np.concatenate([voice(2.5), np.zeros(4 * RATE), voice(1.5, 1)]), []
+    transcript = model.transcribe(samples, progress=seconds.append)
+    times = [time for one in transcript.segments for time in (one.start, one.end)]
+    assert all(a <= b for a, b in pairwise([0, *times, 8]))
+    assert times[0] < 0.2
+    assert times[-1] > 7
+    assert not [time for time in times if 3.6 < time < 6]
+    assert transcript.text.replace(" ", "") == "".join(one.text for one in transcript.segments).replace(
+        " ", ""
+    )
+    assert sum(seconds) == 8
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(model.transcribe, [samples] * 2)) == [transcript] * 2
+
+
+def test_silence_and_wrong_requests(model):
+    assert asdict(model.transcribe(np.zeros(3 * RATE))) == {"text": "", "language": None, "segments": []}
+    with pytest.raises(AttnError, match="the language is 'German'; this checkpoint knows de, en"):
+        model.transcribe(voice(1), language="German")
+    with pytest.raises(AttnError, match="Use `transcribe`"):
+        model.embed(["a cat"])
+
+
+def test_the_command(result, model, tmp_path):
+    files = [write_wav(tmp_path / "a.wav", voice(0.8)), write_wav(tmp_path / "b.wav", np.zeros(RATE))]
+    command = (sys.executable, result.bundle / "check.pyz", "transcribe")
+    assert run(*command, files[0]).stdout == "0.06\t0.80\tz\n"
+    assert run(*command, *files).stdout == f"{files[0]}\t0.06\t0.80\tz\n"
+    printed = run(
+        sys.executable, "-m", "attn_runtime", "transcribe", result.bundle, *files, "--json", "--language=de"
+    )
+    assert json.loads(printed.stdout) == [
+        {"file": str(file), **asdict(model.transcribe(file, language="de"))} for file in files
+    ]
+    files[1].write_bytes(b"")
+    assert_refused(run(*command, files[1]), "b.wav is empty")
+    example = run(sys.executable, ROOT / "examples/transcribe.py", result.bundle, files[0])
+    assert example.stdout == "1\n00:00:00,060 --> 00:00:00,800\nz\n\n"
+
+
+@needs_old_python
+def test_on_the_oldest_libraries(result, tmp_path):
+    check_on_oldest_runtime(result)
+    file = write_wav(tmp_path / "a.wav", voice(0.8, rate=22_050), 22_050)
+    process = run(OLD_PYTHON, result.bundle / "check.pyz", "transcribe", file)
+    assert process.stdout == "0.06\t0.80\tz\n", process.stderr
+
+
+@pytest.mark.pi
+@pytest.mark.parametrize("runtime", ["ai-edge-litert", "tflite-runtime", "onnxruntime"])
+def test_on_an_emulated_pi(export, tmp_path, runtime):
+    bundle = export(
+        whisper(tmp_path), format="onnx" if "onnx" in runtime else "tflite", precision="int8"
+    ).bundle
+    soundfile.write(tmp_path / "a.flac", voice(0.8, rate=44_100), 44_100)
+    packages = [runtime, *["numpy<2"] * ("tflite" in runtime), "tokenizers", "soundfile", "soxr"]
+    with guest_python("pi5", "bookworm", packages) as python:
+        process = run(python, bundle / "check.pyz", "transcribe", tmp_path / "a.flac")
+        assert process.stdout == "0.06\t0.80\tz\n", process.stderr
+        assert run(python, bundle / "check.pyz").returncode == 0
+
+
+def test_the_bundle_holds_only_made_up_samples(result, model, original):
+    stored = vectors.read(model.bundle)[vectors.INPUT]
+    own = list(samples_of(open_data(result.bundle.parent / "clips"), original, []))
+    for features, tokens in (
+        pair for case in stored for pair in zip(case[FEATURES], case[TOKENS], strict=True)
+    ):
+        assert all(snr(one[FEATURES][0], features) < 10 for one in own)
+        assert all(one[TOKENS][0, 3:8].tolist() != tokens[3:8].tolist() for one in own)
+
+
+def test_made_up_samples_look_like_speech(original):
+    for sample in islice(synthetic_samples(original, 0), 4):
+        assert first_sound(sample[FEATURES][0]) is not None
+        assert np.ptp(sample[FEATURES]) <= 2.001  # Whisper keeps 80 dB
+        ids = sample[TOKENS][0].tolist()
+        assert ids[:4] == [IDS["startoftranscript"], IDS["en"], IDS["transcribe"], IDS["notimestamps"] + 1]
+        assert len(ids) == CONTEXT
+        assert original.vocabulary.decode(ids[4:])[:12] in (" " + " ".join(_prose()))
+
+
+def _prose():
+    return (ROOT / "exporter/attn_export/data/prose.txt").read_text("utf-8").splitlines()
+
+
+def test_calibration_pairs_each_window_with_the_models_own_tokens(original, tmp_path):
+    path = write_wav(tmp_path / "a.wav", voice(0.8))
+    picture(8, 8).save(tmp_path / "cover.png")
+    features = log_mel(original.task.preprocessor, voice(0.8))
+    for given in (tmp_path, path, [str(path)], features[None]):
+        (sample,) = samples_of(open_data(given), original, [])
+        assert snr(features, sample[FEATURES][0]) > 30
+        assert sample[TOKENS][0].tolist() == expected_tokens("detected 0")
+
+
+def test_calibration_shares_its_windows_among_the_recordings(tmp_path, monkeypatch):
+    monkeypatch.setattr(recordings, "MAX_WINDOWS", 4)
+    encoder, notes = opened(whisper(tmp_path), stream=False), []
+    write_wav(tmp_path / "clips/silent.wav", np.zeros(RATE))
+    with pytest.raises(AttnError, match="only silence"):
+        list(samples_of(open_data(tmp_path / "clips"), encoder, notes))
+    for level in (0.01, 1):
+        write_wav(tmp_path / f"clips/{level}.wav", level * voice(9))
+    samples = list(samples_of(open_data(tmp_path / "clips"), encoder, notes))
+    assert {bool(one[FEATURES].max() > 0.5) for one in samples} == {False, True}
+    assert len(samples) <= 4
+    assert f"{len(samples)} windows of up to 1 s were used" in notes[-1]
+
+
+def test_data_of_the_wrong_kind(original, tmp_path):
+    with pytest.raises(AttnError, match=r"is text, and this source takes audio\. Give a folder of WAV"):
+        list(samples_of(open_data(["a cat sat"]), original, []))
+    with pytest.raises(AttnError, match="holds audio, and this source takes none"):
+        list(samples_of(open_data(clips(tmp_path, 1)), opened(checkpoint(tmp_path, "vit")), []))
+    (tmp_path / "speaker0/0.wav").write_text("no audio")
+    with pytest.raises(AttnError, match=r"0\.wav: it is damaged"):
+        list(samples_of(open_data(tmp_path), original, []))
+
+
+def without_decoder(folder):
+    change_tensors(folder, lambda tensors: {key: one for key, one in tensors.items() if "decoder" not in key})
+
+
+@pytest.mark.parametrize(
+    ("lacking", "remove"),
+    [
+        ("decoder", without_decoder),
+        ("tokenizer", lambda folder: (folder / "tokenizer.json").unlink()),
+        ("generation_config", lambda folder: write_json(folder, "generation_config.json", {"max_length": 9})),
+    ],
+)
+def test_part_of_a_checkpoint_gives_the_encoder(tmp_path, lacking, remove):
+    folder = whisper(tmp_path)
+    remove(folder)
+    assert (
+        snr(FORWARD["last_hidden_state"], *opened(folder).expected({FEATURES: FEED[FEATURES]}).values()) > 95
+    )
+    with pytest.raises(AttnError, match=f"has no {lacking}"):
+        opened(folder, stream=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "options", "message"),
+    [
+        ({"decoder_layers": 1}, {}, {}, r"does not use: decoder\.layers\.1"),
+        ({"decoder_attention_heads": 3}, {}, {}, "3 heads do not divide"),
+        ({"scale_embedding": True}, {}, {}, "scale_embedding"),
+        ({"max_source_positions": 25}, {}, {}, "embed_positions"),
+        ({}, {"suppress_tokens": [VOCABULARY]}, {}, "suppress_tokens = .*a list of ids"),
+        ({}, {"lang_to_id": {}}, {}, "lang_to_id"),
+        ({}, {"no_timestamps_token_id": 3}, {}, "no_timestamps_token_id = 3"),
+        ({}, {}, {"batch": 2}, "one recording at a time"),
+        ({}, {}, {"seq_len": 99}, "from 8 to the checkpoint's 24"),
+    ],
+)
+def test_what_is_not_implemented_is_an_error(tmp_path, config, generation, options, message):
+    with pytest.raises(AttnError, match=message):
+        opened(whisper(tmp_path, GENERATION | generation, **config), **options)
+
+
+def test_a_feature_extractor_of_another_kind(tmp_path):
+    folder = whisper(tmp_path)
+    for settings, message in (({"chunk_length": 30}, "only 1 is"), ({"hop_length": 0}, "hop_length = 0")):
+        write_json(folder, "preprocessor_config.json", settings)
+        with pytest.raises(AttnError, match=message):
+            opened(folder)
+
+
+@pytest.mark.parametrize("stated", [{"language": "<|de|>"}, {"forced_decoder_ids": [[1, IDS["de"]]]}])
+def test_a_checkpoint_tuned_for_one_language(tmp_path, stated):
+    tuned = opened(whisper(tmp_path, GENERATION | stated))
+    assert (tuned.task.language, len(tuned.notes)) == ("de", 1)
+
+
+def test_a_version_1_encoder_bundle_still_opens(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/bundles/v1-whisper-encoder", tmp_path / "bundle")
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 1
+    assert attn_runtime.check(folder).passed
+    model, expected = attn_runtime.load(folder), recorded("transformers.npz", "whisper")
+    assert snr(expected["last_hidden_state"], model.run(expected[FEATURES])["last_hidden_state"]) > 25
+    with pytest.raises(AttnError, match=r"only Whisper's encoder.*Export it again"):
+        model.transcribe(voice(1))
+
+
+def test_other_bundles_do_not_transcribe():
+    with pytest.raises(AttnError, match="whose task is features"):
+        attn_runtime.load(ROOT / "tests/bundles/v2-tflite").transcribe(voice(1))
+
+
+@pytest.mark.slow
+def test_a_float_bundle_writes_what_transformers_does(deploy, tmp_path, format):
+    model = deploy(whisper(tmp_path), format=format)
+    for name, (generation, seed, asked) in DECODINGS.items():
+        if generation is GENERATION:
+            stream = model.stream(log_mel(model.task.preprocessor, voice(0.8, seed))[None])
+            decoded = decode(stream, model.task, asked.get("language"), asked.get("translate", False))
+            assert decoded.prompt + decoded.tokens == expected_tokens(name), name
+
+
+@pytest.mark.slow
+def test_an_english_only_bundle(deploy, tmp_path):
+    model = deploy(whisper(tmp_path, ENGLISH_ONLY))
+    assert model.transcribe(voice(0.8, 2)).language == "en"
+    for asked, message in (({"language": "de"}, "knows en"), ({"translate": True}, "cannot translate")):
+        with pytest.raises(AttnError, match=message):
+            model.transcribe(voice(1), **asked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [None, False])
+def test_checking_on_new_recordings(export, tmp_path, stream):
+    made = export(whisper(tmp_path), precision="int8", stream=stream, calibration=clips(tmp_path / "old", 6))
+    checked = attn_export.check_data(made.bundle, clips(tmp_path / "new", 3, first=20))
+    assert (checked.passed, checked.parity.samples) == (True, 3)
+    assert ("logits" in checked.parity.outputs) == (stream is None)
