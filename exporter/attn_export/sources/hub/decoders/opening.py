@@ -15,11 +15,10 @@ from attn_export.sources.hub.checkpoint import Checkpoint
 from attn_export.sources.hub.decoders import gpt2, llama
 from attn_export.sources.hub.decoders.blocks import Decoder, DecoderBlock, Sizes
 from attn_export.sources.hub.decoders.rotary import angles_for
-from attn_export.sources.hub.decoders.writing import generation_of, unapplied_settings
+from attn_export.sources.hub.decoders.writing import generation_of, prompts_of, unapplied_settings
 from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_export.sources.naming import stem_of
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
-from attn_runtime.bundle.task import Text
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks.tokenizer import Tokenizer
 
@@ -43,7 +42,7 @@ def whole_decoder(checkpoint: Checkpoint, options: Options) -> Original:
     task, definition = generation_of(checkpoint, LOGITS), definition_of(checkpoint)
     tokenizer = Tokenizer(definition) if definition else None
     if tokenizer:
-        task = replace(task, preprocessor=Text())
+        task = replace(task, preprocessor=prompts_of(checkpoint, tokenizer))
 
     table, final_norm = decoder.table(), decoder.final_norm()
     positions = decoder.positions() if decoder.positions else None
