@@ -1,0 +1,48 @@
+"""Real language models, downloaded from Hugging Face. LARGE_MODELS=1 adds the export of SmolLM2."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import attn_runtime
+from attn_export.options import Options
+from attn_export.sources.opening import open_source
+from attn_runtime.tasks.tokenizer import Tokenizer
+from benchmarks.corpus import sentences
+from tests.checkpoints import SENTENCES, recorded
+from tests.conftest import ROOT, run
+from tests.decoders import QUESTION, WRITTEN_TEXTS, recorded_decoders
+from tests.reference import snr
+from tests.test_hub import large
+
+pytestmark = pytest.mark.hub
+
+GPT2, SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPECTED = recorded_decoders()
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+def test_the_original_and_its_tokenizer_match_transformers(name):
+    original, expected = open_source(name, Options(), None), recorded("decoders.npz", name)
+    (sample,) = original.read_text([" ".join(SENTENCES)], [])
+    np.testing.assert_array_equal(sample["input_ids"], expected["input_ids"])
+    assert snr(expected["logits"], original.expected(sample)["logits"][..., :64]) > 90
+    tokenizer, (written,) = Tokenizer(original.tokenizer), EXPECTED["written"][name]
+    assert list(map(tokenizer.ids, WRITTEN_TEXTS)) == EXPECTED["tokenizers"][name]["ids"]
+    assert tokenizer.decode(written["ids"]) == written["text"]
+
+
+def test_distilgpt2_continues_a_text_as_in_transformers(export):
+    model = attn_runtime.load(export(GPT2, seq_len=64).bundle)
+    assert "".join(model.generate(SENTENCES[0], max_tokens=16)) == EXPECTED["written"][GPT2][0]["text"]
+
+
+@large
+def test_smollm_answers_in_int8(export):
+    bundle = export(SMOLLM, precision="int8", seq_len=256, calibration=sentences()[:128]).bundle
+    writing = attn_runtime.load(bundle).generate([{"role": "user", "content": QUESTION}])
+    (expected,) = EXPECTED["written"][SMOLLM]
+    assert ("".join(writing), writing.reason) == (expected["text"], "stop")
+    assert writing.prompt_tokens == len(expected["prompt"])
+    assert "Paris" in run(sys.executable, ROOT / "examples/chat.py", bundle, input=QUESTION).stdout
