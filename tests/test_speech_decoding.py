@@ -72,13 +72,16 @@ def test_what_people_repeat_is_kept():
 
 
 @pytest.mark.parametrize(
-    ("says_silent", "lead", "is_speech"), [(1, 4.2, False), (1, 20, True), (0, 4.2, True)]
+    ("no_speech", "lead", "is_speech"),
+    [(0.5, 4.2, True), (0.7, 4.2, False), (0.7, 5.2, True), (0.9, 5.2, False), (0.9, 20, True)],
 )
-def test_a_window_is_silent_if_the_model_says_so_and_is_unsure(says_silent, lead, is_speech):
+def test_a_window_is_silent_if_the_model_says_so_and_is_unsure(no_speech, lead, is_speech):
     def logits_after(fed):
-        if not fed:
-            return preferring(*[IDS["nospeech"]] * says_silent, ZERO)
-        return preferring([7, 8, 9, END][len(fed) - 1], lead=lead)
+        if fed:
+            return preferring([7, 8, 9, END][len(fed) - 1], lead=lead)
+        logits = preferring(ZERO)
+        logits[IDS["nospeech"]] = logits[ZERO] + np.log(no_speech / (1 - no_speech))
+        return logits
 
     decoded = decode(Scripted(logits_after), TASK, None)
     assert (decoded.tokens, decoded.is_speech) == ([ZERO, 7, 8, 9], is_speech)

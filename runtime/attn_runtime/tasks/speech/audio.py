@@ -117,7 +117,7 @@ def _from_file(path: str, rate: int) -> Blocks:
     except (ImportError, OSError) as error:  # OSError if it finds no libsndfile
         raise AttnError(
             f"audio files need soundfile ({first_line(error)}). Run `pip install soundfile soxr`, "
-            "and on a 32-bit system also `sudo apt install libsndfile1`."
+            "or on a 32-bit system `sudo apt install python3-soundfile`."
         ) from None
 
     class InOrder(soundfile.SoundFile):

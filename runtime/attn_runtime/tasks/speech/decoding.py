@@ -16,8 +16,9 @@ from attn_runtime.bundle.transcription import Transcription
 
 FEATURES, TOKENS = "input_features", "decoder_input_ids"
 ENGLISH = "en"
-# Whisper's own rule: a window is silent if the model says so, and is unsure of the words too.
-NO_SPEECH_PROBABILITY, SURE_LOG_PROBABILITY = 0.6, -1.0
+# Above this probability of "no speech", the tokens need this mean log-probability to be believed.
+# The first rule is Whisper's own. A click passes it as "you", at 0.96 and -0.9; single words stay under 0.6.
+DOUBTS = {0.6: -1.0, 0.8: -0.6}
 # A loop is a phrase this many times in a row, over this many tokens. People repeat themselves less.
 LOOP_REPEATS, LOOP_TOKENS = 5, 32
 MAX_LOOPS = 3  # in one window
@@ -48,7 +49,8 @@ def decode(stream: Decoder, task: Transcription, language: str | None, translate
         return stream.advance({TOKENS: np.array([tokens], np.int32)})[str(task.output)][0, -1]
 
     prompt, logits = [task.start], after([task.start])
-    is_doubtful = logits[task.no_speech] - _log_sum(logits) > math.log(NO_SPEECH_PROBABILITY)
+    no_speech = math.exp(logits[task.no_speech] - _log_sum(logits))
+    needed = [score for probability, score in DOUBTS.items() if no_speech > probability]
     if task.languages:
         language = language or list(task.languages)[logits[list(task.languages.values())].argmax()]
         aim = task.translate if translate else task.transcribe
@@ -63,7 +65,7 @@ def decode(stream: Decoder, task: Transcription, language: str | None, translate
         logits[suppressed] = -np.inf
         words, times, earliest = _allowed(task, tokens, logits)
         token = _likeliest(words, times, earliest, task.end)
-        if is_doubtful:
+        if needed:
             scores.append(float(logits[token]) - _log_sum(np.concatenate([words, times])))
         if token == task.end:
             break
@@ -81,7 +83,7 @@ def decode(stream: Decoder, task: Transcription, language: str | None, translate
             logits = after([token])
         else:
             break
-    is_speech = not is_doubtful or sum(scores) > SURE_LOG_PROBABILITY * len(scores)
+    is_speech = all(sum(scores) > score * len(scores) for score in needed)
     return Decoded(language or ENGLISH, prompt, tokens, is_speech)
 
 
