@@ -38,7 +38,7 @@ def example(name, *words):
 
 @pytest.mark.parametrize("name", [*SMALL, *(pytest.param(one, marks=large) for one in LARGE)])
 def test_the_original_matches_transformers(name):
-    original = open_source(name, Options(), None)
+    original = open_source(name, Options(stream=False if "whisper" in name else None), None)
     if original.read_text:
         (feed,) = original.read_text([tuple(SENTENCES) if name in (RERANKER, SQUAD) else SENTENCES[1]], [])
     elif "whisper" in name:

@@ -1,0 +1,95 @@
+"""whisper-tiny from file to text, on clips of about 5 s, beside CTranslate2 int8. Needs espeak-ng."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import attn_runtime
+from benchmarks import whisper_peer
+from benchmarks.contest import Entry, ours
+from benchmarks.corpus import sentences
+from benchmarks.tables import Row
+from benchmarks.workloads import Workload
+
+WHISPER = "openai/whisper-tiny"
+WORDS_A_MINUTE, TIMED, ROUNDS, SECONDS = 150, 8, 3, 5.0
+Transcriber = Callable[[Path], str]
+
+
+def spoken(folder: Path, texts: Sequence[str], voices: Sequence[str] = ("en-us",)) -> list[Path]:
+    """A WAV file for each text, at espeak-ng's own 22,050 Hz."""
+    if not shutil.which("espeak-ng"):
+        raise SystemExit("espeak-ng makes the speech. On Debian or Ubuntu: sudo apt-get install espeak-ng")
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{index:03}.wav" for index in range(len(texts))]
+    for index, (path, text) in enumerate(zip(paths, texts, strict=True)):
+        options = ["-v", voices[index % len(voices)], "-s", str(WORDS_A_MINUTE), "-w", str(path)]
+        subprocess.run(["espeak-ng", *options, "--stdin"], input=text, text=True, check=True)
+    return paths
+
+
+def share_of_words(expected: Sequence[str], found: Sequence[str]) -> float:
+    """Of the expected words, how many were found in order. Case and punctuation do not count."""
+    kept = total = 0
+    for texts in zip(expected, found, strict=True):
+        wanted, got = (re.findall(r"[\w']+", text.lower()) for text in texts)
+        kept += sum(run.size for run in SequenceMatcher(None, wanted, got, False).get_matching_blocks())
+        total += len(wanted)
+    return kept / total
+
+
+@dataclass(frozen=True)
+class _Spoken(Workload):
+    @cached_property
+    def calibration(self) -> Any:
+        return spoken(self.folder / "calibration", sentences(8, 16)[:40], ("en-us", "en", "en-us+f3"))
+
+
+def _ours(entry: Entry) -> tuple[str, Transcriber]:
+    model = attn_runtime.load(entry.path, threads=1)
+    return model.runtime, lambda path: model.transcribe(path, language="en").text
+
+
+def speech() -> list[Row]:
+    import soundfile
+
+    workload = _Spoken("whisper-tiny", WHISPER)
+    everyday = Path("examples/sentences.txt").read_text("utf-8").splitlines()
+    clips = spoken(workload.folder / "unseen", everyday + sentences(8, 16)[40:100])
+    timed = sorted(clips, key=lambda path: abs(soundfile.info(path).duration - SECONDS))[:TIMED]
+
+    entries = ours(workload, "float32", ["onnx"], precision="float32", calibration=None)
+    entries += ours(workload, "int8")
+    racers = [(entry.name, entry.megabytes, *_ours(entry)) for entry in entries]
+    folder = whisper_peer.converted(WHISPER, workload.folder / "ctranslate2")
+    size = (folder / "model.bin").stat().st_size / 1e6
+    racers.append(("faster-whisper int8", size, "CTranslate2", whisper_peer.transcriber(folder)))
+
+    texts = [list(map(transcribe, clips)) for *_, transcribe in racers]  # this warms them up too
+    seconds: list[list[float]] = [[] for _ in racers]
+    for path in timed * ROUNDS:  # in turns, so that all meet the same noise
+        for (*_, transcribe), own in zip(racers, seconds, strict=True):
+            began = time.perf_counter()
+            transcribe(path)
+            own.append(time.perf_counter() - began)
+    return [
+        {
+            "runtime": runtime,
+            "file": name,
+            "ms_1": 1e3 * statistics.median(own),
+            "times_ctranslate2": statistics.median(seconds[-1]) / statistics.median(own),
+            "share of float's words": f"{share_of_words(texts[0], found):.1%}",
+            "mb": megabytes,
+        }
+        for (name, megabytes, runtime, _), own, found in zip(racers, seconds, texts, strict=True)
+    ]
