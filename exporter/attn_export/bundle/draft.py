@@ -20,6 +20,7 @@ from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
 from attn_runtime import __version__
 from attn_runtime.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest, Samples, Variant
+from attn_runtime.bundle.task import Text
 from attn_runtime.interpreters import runtimes
 from attn_runtime.verify.parity import Case, Parity
 
@@ -99,7 +100,7 @@ class Draft:
             samples_origin=self.split.origin,
             calibration_samples=self.split.calibration,
             holds_samples=self.stored_origin != MADE_UP,
-            takes_text=bool(self.original.tokenizer),
+            takes_text=isinstance(self.original.task.preprocessor, Text),
             models=models,
             notes=(*self.original.notes, *self.split.notes, *notes, *limited),
         )

@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
+import numpy as np
+
 from attn_export.data.reading import Data
 from attn_export.data.samples import batches_of
 from attn_export.data.split import Split, split
 from attn_export.data.synthetic import synthetic_samples
+from attn_export.model.original import Original
 from attn_export.model.shadowing import observed
 from attn_export.options import Options
 from attn_export.progress import Progress
@@ -18,8 +21,9 @@ from attn_export.quantize.statistics import Moments
 from attn_export.sites.site import Observer
 from attn_export.sites.survey import Survey
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.generation import Generation
 
-EXAMPLE_TOKENS = 2048
+OWN_TOKENS, PASSAGE_TOKENS = 2048, 128
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,19 @@ def observe(survey: Survey, samples: Iterable[Arrays], seed: int) -> dict[str, M
     return observer.finish()
 
 
+def _own_samples(original: Original, seed: int) -> list[Arrays]:
+    """For the sources that need no data to be calibrated."""
+    signature = original.signature
+    if original.uniform_inputs:  # the example defines its own inputs
+        return list(islice(synthetic_samples(original, seed), -(-OWN_TOKENS // signature.lengths[-1])))
+    if not isinstance(original.task, Generation):
+        return []
+    # Any tokens show a language model's loud channels. Low ids are the frequent ones, so more are drawn.
+    (spec,), length = signature.inputs, min(PASSAGE_TOKENS, signature.lengths[-1])
+    ids = (spec.limit or 1) ** np.random.default_rng(seed).uniform(0.25, 1, (OWN_TOKENS // length, 1, length))
+    return [{spec.name: row.astype(spec.dtype)} for row in ids]
+
+
 def calibrate(survey: Survey, data: Data | None, options: Options, progress: Progress) -> Calibration:
     wanted = options.is_quantized and any(site.is_observed for site in survey.sites)
 
@@ -44,10 +61,8 @@ def calibrate(survey: Survey, data: Data | None, options: Options, progress: Pro
         return observe(survey, progress.over(samples, "Calibrating"), options.seed) if data and wanted else {}
 
     seen, divided = split(data, survey.original, options.seed, use)
-    if wanted and not data and survey.original.uniform_inputs:  # the example defines its own inputs
-        count = -(-EXAMPLE_TOKENS // survey.original.signature.lengths[-1])
-        own = islice(synthetic_samples(survey.original, options.seed + (1 << 50)), count)
-        return Calibration(observe(survey, own, options.seed), divided)
+    if wanted and not data and (own := _own_samples(survey.original, options.seed + (1 << 50))):
+        return Calibration(observe(survey, progress.over(own, "Calibrating"), options.seed), divided)
     if seen:
         return Calibration(seen, divided)
     too_few = "The data is too little to calibrate on, so it only checked parity. Give more samples."

@@ -86,6 +86,7 @@ def recorded_options(bundle: Bundle, **more: Any) -> Options:
         format=manifest.format,
         batch=signature.batch,
         seq_len=signature.lengths if signature.axes else None,
+        stream=signature.only_streams,  # nothing else about an original depends on it
         attention_weights=any(spec.name == "attention_weights" for spec in signature.outputs),
         **{name: value for name, value in manifest.source.options.items() if name in _SHAPING_OPTIONS} | more,
     )

@@ -39,7 +39,8 @@ def _conditioned(plan: Plan, name: str, recipe: Recipe) -> Projection:
     is_free = can_share and name in wiring.one_token
     forms = [_fullest(plain, recipe)]
     sample = plain.moments.sample  # a few tokens would flatter a form that was fitted to them
-    if sample is None or len(sample.weights) < SAMPLE_TOKENS or not recipe.time_price:
+    # The simulation does not see what a form does to a table's own rows.
+    if sample is None or len(sample.weights) < SAMPLE_TOKENS or not recipe.time_price or plain.is_table:
         return replace(forms[0], one_scale=is_free)
     forms += [] if plain.is_balanced else [smoothed(plain, False), plain]
 

@@ -11,14 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from attn_export.model.keras_private import set_keras_mask
+from attn_export.model.keras_private import get_keras_mask, set_keras_mask
 from attn_export.model.original import Tensor
 from attn_export.model.tracing import Recording, Use
 from attn_export.quantize.plan import Plan, Projection, Stored
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Linear
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.site import Read, Site, objection
+from attn_export.sites.site import Observer, Read, Site, objection, real_rows
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ def _is_reversed(use: Use) -> bool:
 class ReversibleSite(TableSite):
     """Called with `reverse=True`, it projects onto the vocabulary. Tied weights are stored once."""
 
+    is_observed: ClassVar[bool] = True
+
     @property
     def names(self) -> tuple[str, ...]:
         return (self.path,) if self.layer.tie_weights else (self.path, f"{self.path}/reverse")
@@ -73,12 +75,14 @@ class ReversibleSite(TableSite):
                 self.names[-1], use.first_input, math.prod(use.first_input.shape) * self.layer.input_dim
             )
 
+    def observe(self, observer: Observer, inputs: Tensor, reverse: bool = False) -> None:
+        if reverse:
+            observer.add(self.names[-1], real_rows(inputs, get_keras_mask(inputs), observer.mask))
+
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         name, is_tied = self.names[-1], self.layer.tie_weights
         kernel = np.asarray(self.layer.embeddings).T if is_tied else self.layer.reverse_embeddings
-        head = replace(
-            Projection.of(name, Linear.of(kernel, None), seen), is_balanced=is_tied, is_table=is_tied
-        )
+        head = replace(Projection.of(name, Linear.of(kernel, None), seen), is_table=is_tied)
         return Plan({name: head}, tables={} if is_tied else super().draft(seen).tables)
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, reverse: bool = False) -> Tensor:
