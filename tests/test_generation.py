@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 import attn_export
 import attn_runtime
 from attn_export.boards.guest import guest_python
+from attn_export.options import Options
 from attn_export.sources.hub.checkpoint import opened
 from attn_export.sources.hub.settings.tokenizer import definition_of
+from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.tasks.generation import chat
@@ -310,10 +312,15 @@ def test_the_example_keeps_the_conversation(model):
 
 @pytest.mark.pi
 def test_chat_from_the_checker_on_an_emulated_pi(export, tmp_path, format):
-    result = export(decoder(tmp_path, "llama"), format=format, precision="int8", calibration=sentences(60))
+    folder = decoder(tmp_path, "llama")
+    result = export(folder, format=format, precision="int8", calibration=sentences(60))
     packages = [result.models[0].runtimes[0], *attn_runtime.load(result.bundle).task.preprocessor.packages]
-    command = [result.bundle / "check.pyz", "generate", "--chat", CHATS[0][0]["content"], "--max-tokens", 4]
+    command = [result.bundle / "check.pyz", "generate", "--chat", CHATS[0][0]["content"], "--max-tokens", 8]
     with guest_python("pi5", "bookworm", packages) as python:
         there = run(python, *command, "--json")
     assert there.returncode == 0, there.stderr
-    assert json.loads(there.stdout)["tokens"] == EXPECTED["written"]["llama"][2]["ids"][:4]
+    # int8 may break a near tie the other way, so each token has to be about the original's best.
+    prompt, tokens = EXPECTED["written"]["llama"][2]["prompt"], json.loads(there.stdout)["tokens"]
+    ids = np.array([prompt + tokens[:-1]], np.int32)
+    logits = open_source(folder, Options(), None).expected({"input_ids": ids})["logits"][0, len(prompt) - 1 :]
+    np.testing.assert_allclose(logits[range(8), tokens], logits.max(-1), atol=0.15)
