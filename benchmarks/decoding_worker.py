@@ -1,0 +1,99 @@
+"""Child process that runs language models: `race THREADS FILE...`, or `memory THREADS FILE`."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import sys
+import time
+from collections import defaultdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attn_runtime.arrays import Array
+from attn_runtime.bundle.folder import Bundle
+from attn_runtime.device import system
+from attn_runtime.interpreters import runtimes
+from attn_runtime.model import load
+
+CONTEXT, CONTEXTS, WRITTEN, ROUNDS = 1024, (128, 512), 32, 7
+import os; FLASH = bool(os.environ.get("FLASH"))
+
+
+class Ours:
+    def __init__(self, path: Path, threads: int) -> None:
+        model = load(path, threads=threads)
+        model.tokenizer.encode("text", CONTEXT, True)  # the peer holds its vocabulary too
+        self._stream = model.stream()
+        self.reset = self._stream.reset
+
+    def logits(self, ids: Array) -> Array:
+        return self._stream.advance(ids[None])["logits"][0, 0]
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, threads: int) -> None:
+        import llama_cpp
+
+        # Flash attention is llama.cpp's own default, though not that of this wrapper.
+        self._model = llama_cpp.Llama(
+            str(path), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=FLASH, verbose=False
+        )
+        self._last, self.reset = llama_cpp.llama_get_logits_ith, self._model.reset
+
+    def logits(self, ids: Array) -> Array:
+        self._model.eval(ids.tolist())
+        return np.ctypeslib.as_array(self._last(self._model.ctx, -1), (self._model.n_vocab(),)).copy()
+
+
+def opened(path: Path, threads: int) -> Ours | LlamaCpp:
+    return (Ours if path.is_dir() else LlamaCpp)(path, threads)
+
+
+def _rates(writer: Ours | LlamaCpp, context: int) -> dict[str, float]:
+    """Tokens a second, in reading a prompt and then in writing."""
+    ids = np.random.default_rng(0).integers(100, 40_000, context + WRITTEN, np.int32)
+    writer.reset()
+    began = time.perf_counter()
+    writer.logits(ids[:context])
+    read = time.perf_counter()
+    for at in range(context, len(ids)):
+        writer.logits(ids[at : at + 1])
+    return {f"prompt_{context}": context / (read - began), f"writing_{context}": WRITTEN / (time.perf_counter() - read)}
+
+
+def _race(writers: list[Ours | LlamaCpp]) -> list[dict[str, float]]:
+    rates: list[dict[str, list[float]]] = [defaultdict(list) for _ in writers]
+    for context in CONTEXTS * ROUNDS:  # in turns, so that all meet the same noise
+        for writer, own in zip(writers, rates, strict=True):
+            for name, rate in _rates(writer, context).items():
+                own[name].append(rate)
+    return [{name: statistics.median(found) for name, found in own.items()} for own in rates]
+
+
+def _memory(path: Path, threads: int) -> dict[str, float]:
+    """What loading adds to a process that has imported the engine, up to the end of the longer run."""
+    import_module(runtimes.MODULES[Bundle.open(path).manifest.variants[0].runtimes[0]] if path.is_dir() else "llama_cpp")
+    reset = Path("/proc/self/clear_refs")
+    reset.write_text("5")  # the peak starts again from here
+    before, began = system.peak_memory(), time.perf_counter()
+    writer = opened(path, threads)
+    writer.logits(np.ones(1, np.int32))
+    load_ms = 1e3 * (time.perf_counter() - began)
+    _rates(writer, CONTEXTS[-1])
+    peak = system.peak_memory()
+    reset.write_text("5")
+    return {"load_ms": load_ms, "peak_mb": (peak - before) / 1e6, "held_mb": (system.peak_memory() - before) / 1e6}
+
+
+def main(mode: str, threads: str, *files: str) -> Any:
+    if mode == "memory":
+        return _memory(Path(files[0]), int(threads))
+    return _race([opened(Path(file), int(threads)) for file in files])
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))
