@@ -20,7 +20,9 @@ from attn_runtime.interpreters import runtimes
 from attn_runtime.model import load
 
 CONTEXT, CONTEXTS, WRITTEN, ROUNDS = 1024, (128, 512), 32, 7
-import os; FLASH = bool(os.environ.get("FLASH"))
+import os
+
+FLASH = bool(os.environ.get("FLASH"))
 
 
 class Ours:
@@ -40,7 +42,12 @@ class LlamaCpp:
 
         # Flash attention is llama.cpp's own default, though not that of this wrapper.
         self._model = llama_cpp.Llama(
-            str(path), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=FLASH, verbose=False
+            str(path),
+            n_ctx=CONTEXT,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=FLASH,
+            verbose=False,
         )
         self._last, self.reset = llama_cpp.llama_get_logits_ith, self._model.reset
 
@@ -62,7 +69,10 @@ def _rates(writer: Ours | LlamaCpp, context: int) -> dict[str, float]:
     read = time.perf_counter()
     for at in range(context, len(ids)):
         writer.logits(ids[at : at + 1])
-    return {f"prompt_{context}": context / (read - began), f"writing_{context}": WRITTEN / (time.perf_counter() - read)}
+    return {
+        f"prompt_{context}": context / (read - began),
+        f"writing_{context}": WRITTEN / (time.perf_counter() - read),
+    }
 
 
 def _race(writers: list[Ours | LlamaCpp]) -> list[dict[str, float]]:
@@ -76,7 +86,9 @@ def _race(writers: list[Ours | LlamaCpp]) -> list[dict[str, float]]:
 
 def _memory(path: Path, threads: int) -> dict[str, float]:
     """What loading adds to a process that has imported the engine, up to the end of the longer run."""
-    import_module(runtimes.MODULES[Bundle.open(path).manifest.variants[0].runtimes[0]] if path.is_dir() else "llama_cpp")
+    import_module(
+        runtimes.MODULES[Bundle.open(path).manifest.variants[0].runtimes[0]] if path.is_dir() else "llama_cpp"
+    )
     reset = Path("/proc/self/clear_refs")
     reset.write_text("5")  # the peak starts again from here
     before, began = system.peak_memory(), time.perf_counter()
@@ -86,7 +98,11 @@ def _memory(path: Path, threads: int) -> dict[str, float]:
     _rates(writer, CONTEXTS[-1])
     peak = system.peak_memory()
     reset.write_text("5")
-    return {"load_ms": load_ms, "peak_mb": (peak - before) / 1e6, "held_mb": (system.peak_memory() - before) / 1e6}
+    return {
+        "load_ms": load_ms,
+        "peak_mb": (peak - before) / 1e6,
+        "held_mb": (system.peak_memory() - before) / 1e6,
+    }
 
 
 def main(mode: str, threads: str, *files: str) -> Any:

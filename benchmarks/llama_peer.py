@@ -37,8 +37,12 @@ def _describe(writer: Any, config: dict[str, Any], tokenizer: dict[str, Any]) ->
 def converted(name: str, path: Path) -> Path:
     if path.exists():
         return path
-    folder = Path(snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"]))
-    config, tokenizer = (json.loads((folder / file).read_text("utf-8")) for file in ("config.json", "tokenizer.json"))
+    folder = Path(
+        snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+    )
+    config, tokenizer = (
+        json.loads((folder / file).read_text("utf-8")) for file in ("config.json", "tokenizer.json")
+    )
     writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType.Q8_0
     _describe(writer, config, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])

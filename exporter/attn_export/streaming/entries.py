@@ -17,8 +17,8 @@ from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, START, STEP
 
-CHUNK = 64  # positions at once. More gain little, and the scores of the new positions grow with its square.
-FIRST_CACHE, CACHE_FACTOR = 128, 4  # static sizes are for tflite-runtime, which packs the weights for each
+# The static sizes. They are few, as only tflite-runtime uses them, and it packs the weights again for each.
+CHUNK, FIRST_CACHE, CACHE_FACTOR = 64, 128, 4
 
 
 def _cache_sizes(length: int) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.graphs import TFLiteFile
 from attn_runtime.interpreters.stepping import Stepper
-from attn_runtime.streams.memory import Memory
+from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import ENTRY
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
@@ -60,8 +60,8 @@ class Interpreter(ABC):
         """Run one graph on inputs of exactly its types."""
 
     @abstractmethod
-    def step(self, graph: Route, inputs: Arrays, memory: Memory | None) -> Arrays:
-        """Run a graph of a stream, on these inputs and on the state in `memory`."""
+    def step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
+        """Run a graph of a stream, on these inputs and on `memory`, and update that."""
 
 
 class _TFLite(Interpreter):
@@ -106,18 +106,18 @@ class _TFLite(Interpreter):
             turns.put(None)
         return outputs
 
-    def step(self, graph: Route, inputs: Arrays, memory: Memory | None) -> Arrays:
+    def step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
         with self._stepping:
             loaded = self._steppers.setdefault(graph.entry.name, {})
             stepper = loaded.pop(graph.graph, None)
             if stepper is None:
                 for name in list(loaded)[: 1 - MAX_STEP_GRAPHS]:
-                    del loaded[name]
+                    loaded.pop(name).release()
                 with self._loading(), self._file.showing(graph.graph, is_alone=True) as content:
                     interpreter = self._module.Interpreter(model_content=content, num_threads=graph.threads)
-                    stepper = Stepper(interpreter, graph.graph)
+                    stepper = Stepper(interpreter, graph.entry, graph.graph)
             loaded[graph.graph] = stepper
-            return stepper(inputs, memory)
+            return stepper(inputs, memory, update)
 
 
 class _Onnx(Interpreter):
@@ -142,11 +142,14 @@ class _Onnx(Interpreter):
         session, names = self._session(threads or self._threads)
         return dict(zip(names, session.run(names, inputs)))
 
-    def step(self, graph: Route, inputs: Arrays, memory: Memory | None) -> Arrays:
+    def step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
         names = [spec.name for spec in graph.entry.outputs]
         choice = {} if graph.number is None else {ENTRY: np.array([graph.number], np.int64)}
-        feed = {**(memory.arrays if memory else {}), **inputs, **choice}
-        return dict(zip(names, self._session(graph.threads)[0].run(names, feed)))
+        feed = {**(memory.given | memory.arrays if memory else {}), **inputs, **choice}
+        outputs = dict(zip(names, self._session(graph.threads)[0].run(names, feed)))
+        if memory and update:
+            memory.write(outputs.__getitem__, update)
+        return outputs
 
     def _session(self, threads: int) -> tuple[Any, list[str]]:
         if threads not in self._sessions:

@@ -22,7 +22,7 @@ from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
 from attn_runtime.interpreters.calling import Interpreter, Route, open_interpreter
-from attn_runtime.streams.memory import Memory
+from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.session import Stream, stream_length
 from attn_runtime.streams.whole import whole_run
 
@@ -87,7 +87,14 @@ class Runner:
         """A resized graph takes tflite-runtime five times the memory, so it gets the static ones."""
         return entry.is_free and self.runtime != runtimes.TFLITE_RUNTIME
 
-    def call(self, entry: Signature, graph: Lengths, arrays: Arrays, memory: Memory | None = None) -> Arrays:
+    def call(
+        self,
+        entry: Signature,
+        graph: Lengths,
+        arrays: Arrays,
+        memory: Memory | None = None,
+        update: Update | None = None,
+    ) -> Arrays:
         """One call of a stream's entry point."""
         key = entry.name, entry.graphs[0] if self.resizes(entry) else graph
         if key not in self._step_routes:
@@ -97,7 +104,7 @@ class Runner:
             number = names.index(entry.name) if names[1:] else None
             threads = workers.threads_for(work, self.threads, lengths_vary=False)
             self._step_routes[key] = Route(entry, number, entry.graph_name(key[1]), threads)
-        return (self._interpreter or self._open()).step(self._step_routes[key], arrays, memory)
+        return (self._interpreter or self._open()).step(self._step_routes[key], arrays, memory, update)
 
     def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
         """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""

@@ -2,46 +2,74 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from attn_runtime.arrays import Arrays
+from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.streams.names import CACHE
+
+Views = Mapping[str, Callable[[], Array]]  # an interpreter's own tensors, which nobody may hold on to
+
+
+class Update(NamedTuple):
+    """Where a step's new rows go."""
+
+    place: int
+    count: int  # the rest are padding
+    places: int  # how many the caches have from then on
 
 
 class Memory:
     """The state inputs of a step. Caches are [1, heads, places, depth], and are written in place.
 
-    An interpreter may have a copy. If that is of the `earlier` version, only what `changed` is new.
+    An interpreter that cannot read arrays where they are borrows the state, and has it in its own tensors
+    until another stream, or another shape, needs them.
     """
 
-    def __init__(self, step: Signature, given: Arrays) -> None:
-        specs = {spec.name: spec for spec in step.inputs}
-        self._caches = [state for state in step.state if state.axis == CACHE]
-        self._carried = [state for state in step.state if state.axis is None]
-        empty = (0,) * len(step.axes)
-        self.arrays = given | {
-            state.input: np.zeros(step.shape(specs[state.input], 1, empty), np.float32)
+    def __init__(self, step: Signature, given: Arrays, places: int) -> None:
+        specs, lengths = {spec.name: spec for spec in step.inputs}, (0, places)
+        self.given, self.places, self._states = given, places, step.state
+        self.arrays = {
+            state.input: np.zeros(step.shape(specs[state.input], 1, lengths), np.float32)
             for state in step.state
         }
-        self.places = 0
-        self.version, self.earlier = object(), object()
-        self.changed: list[tuple[str, Any, Any]] = []  # name, index and values
+        self.lent: Views | None = None
 
-    def grow(self, places: int) -> None:
-        for state in self._caches:
-            old = self.arrays[state.input]
-            self.arrays[state.input] = new = np.zeros((*old.shape[:2], places, old.shape[3]), np.float32)
-            new[:, :, : self.places] = old
-        self.places, self.version, self.earlier = places, object(), object()
+    def lend(self, views: Views) -> None:
+        for name, array in (self.given | self.arrays).items():
+            views[name]()[...] = array
+        self.lent, self.arrays = views, {}
 
-    def write(self, outputs: Arrays, place: int, count: int) -> None:
-        """Take a step's updates. Its first `count` rows go to the caches, from `place` on."""
-        index = np.s_[:, :, place : place + count]
-        self.changed = [(state.input, index, outputs[state.update][:, :, :count]) for state in self._caches]
-        self.changed += [(state.input, ..., outputs[state.update]) for state in self._carried]
-        for name, where, values in self.changed:
-            self.arrays[name][where] = values
-        self.version, self.earlier = object(), self.version
+    def take_back(self) -> None:
+        if self.lent is not None:
+            self.arrays = {state.input: self.lent[state.input]().copy() for state in self._states}
+            self.lent = None
+
+    def _state(self, name: str) -> Array:
+        return self.arrays[name] if self.lent is None else self.lent[name]()
+
+    def _grow(self, places: int) -> None:
+        grown = {}
+        for state in self._states:
+            old = self._state(state.input)
+            if state.axis == CACHE:
+                grown[state.input] = new = np.empty((*old.shape[:2], places, old.shape[3]), np.float32)
+                new[:, :, : self.places], new[:, :, self.places :] = old, 0
+            else:
+                grown[state.input] = old.copy()
+        self.arrays, self.lent, self.places = grown, None, places
+
+    def write(self, outputs: Callable[[str], Array], update: Update) -> None:
+        place, count, places = update
+        if places != self.places:
+            self._grow(places)
+        rows = np.s_[:, :, place : place + count]
+        for state in self._states:
+            new = outputs(state.update)
+            if state.axis == CACHE:
+                self._state(state.input)[rows] = new if new.shape[2] == count else new[:, :, :count]
+            else:
+                self._state(state.input)[...] = new

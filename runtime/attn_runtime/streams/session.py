@@ -16,10 +16,11 @@ from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Manifest
 from attn_runtime.bundle.signature import Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.memory import Memory
+from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW_DISTANCES, POSITIONS, START, STEP
 
 FEW_PLACES, SPARE_SHARE = 32, 16  # a cache grows by that many places, or by that part of its size
+FREE_CHUNK = 128  # positions at once; more gain little, as their scores grow with its square
 PADDED_SHARE = 6  # a static chunk takes about as long as this part of its positions take one by one
 
 
@@ -29,7 +30,12 @@ class Engine(Protocol):
     def resizes(self, entry: Signature) -> bool: ...
 
     def call(
-        self, entry: Signature, graph: Lengths, arrays: Arrays, memory: Memory | None = None
+        self,
+        entry: Signature,
+        graph: Lengths,
+        arrays: Arrays,
+        memory: Memory | None = None,
+        update: Update | None = None,
     ) -> Arrays: ...
 
 
@@ -82,6 +88,7 @@ class Stream:
                 f"window is {window!r}; expected a whole number from 2 to {self._length}, the model's length."
             )
         self._window = None if window is None or not self._reads & {POSITIONS, DISTANCES} else int(window)
+        self._room = self._window or self._length
         #: How many positions it takes in all; None if there is no end.
         self.limit = self._length if self._reads & {POSITIONS, DISTANCES} and window is None else None
         #: The model's outputs that depend only on the inputs that came whole.
@@ -110,10 +117,13 @@ class Stream:
         self.outputs = {spec.name: made[f"{START}/{spec.name}"] for spec in seen.outputs}
 
     def _forget(self) -> None:
-        self._memory, self._at = (
-            Memory(self._step, self._given),
-            0,
-        )  # `_at` is the position that the model sees
+        self._memory = Memory(self._step, self._given, self._places(1, 0))
+        self._at = 0  # the position that the model sees
+
+    def _places(self, needed: int, spare: int) -> int:
+        if not self._has_cache:
+            return 0
+        return min(needed + spare, self._room) if self._is_free else self._step.axes[1].fitting(needed)
 
     def feed(self, given: Any) -> Arrays:
         """Take new positions, [1, n, ...] by name or as one bare array, and return their outputs."""
@@ -140,6 +150,7 @@ class Stream:
 
     def _steps(self, arrays: Arrays, count: int, every: bool) -> list[Arrays]:
         window, chunk = self._window, 1 if every and LAST in self._reads else self._step.lengths[-1]
+        chunk = FREE_CHUNK if chunk > 1 and self._is_free else chunk
         restarts = window is not None and POSITIONS in self._reads
         parts: list[Arrays] = []
         done = 0
@@ -157,7 +168,7 @@ class Stream:
             )
             if not every:
                 parts.clear()
-            parts.append(self._one_step(new, size))
+            parts.append(self._one_step(new, size, done + size == count))
             if restarts:
                 self._recent += (
                     {name: one[:, at : at + 1].copy() for name, one in new.items()} for at in range(size)
@@ -165,31 +176,31 @@ class Stream:
             done += size
         return parts
 
-    def _one_step(self, arrays: Arrays, count: int) -> Arrays:
-        step, memory, at, room = self._step, self._memory, self._at, self._window or self._length
+    def _one_step(self, arrays: Arrays, count: int, is_last: bool) -> Arrays:
+        step, memory, at = self._step, self._memory, self._at
         rows = count if self._is_free else step.axes[0].fitting(count)
         arrays = arrays if rows == count else inputs.pad(self.signature, arrays, (rows,))
         feed = {f"{STEP}/{name}": array for name, array in arrays.items()}
         graph: Lengths = (rows,)
+        places, needed = memory.places, min(at + count, self._room)
         if self._has_cache:
-            needed = min(at + count, room)
-            if needed > memory.places:
-                spare = max(FEW_PLACES, needed // SPARE_SHARE)
-                memory.grow(min(needed + spare, room) if self._is_free else step.axes[1].fitting(needed))
-            graph = (rows, memory.places)
-            feed[DISTANCES], feed[NEW_DISTANCES] = self._distances(rows, room)
+            graph = (rows, places)
+            feed[DISTANCES], feed[NEW_DISTANCES] = self._distances(rows)
+            if needed > places:  # empty places cost time too, so there are spare ones only for single steps
+                places = self._places(
+                    needed, max(FEW_PLACES, needed // SPARE_SHARE) * (is_last or count == 1)
+                )
         if POSITIONS in self._reads:
             feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self._length - 1)[None]
         if LAST in self._reads:
             feed[LAST] = np.array([count - 1], np.int32)
-        made = self._engine.call(step, graph, feed, memory)
-        memory.write(made, at % room, count)
+        made = self._engine.call(step, graph, feed, memory, Update(at % self._room, count, places))
         self._at += count
         return {spec.name: made[f"{STEP}/{spec.name}"][:, :count] for spec in self.signature.outputs}
 
-    def _distances(self, rows: int, room: int) -> tuple[Any, Any]:
-        """From each new position back to the cache's places, a ring of `room`, and to the new positions."""
-        at, none = self._at, np.int32(self._length)
+    def _distances(self, rows: int) -> tuple[Any, Any]:
+        """From each new position back to the cache's places, which are a ring, and to the new positions."""
+        at, room, none = self._at, self._room, np.int32(self._length)
         ahead, places = (
             np.arange(rows, dtype=np.int32)[None, :, None],
             np.arange(self._memory.places, dtype=np.int32),

@@ -39,6 +39,8 @@ def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int,
         )
     if not isinstance(value, Flow):
         raise CannotStream("a shape in it depends on the input's values")
+    if tuple(before) == shape:
+        return replace(value, shape=shape)
     axis, inner = located(before, value.axis, value.inner, step.length + value.lead, shape)
     return Flow(tf.reshape(value.tensor, opened(shape, axis)), shape, axis, inner, value.lead)
 
