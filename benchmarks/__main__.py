@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from attn_runtime.device import system
-from benchmarks import costs, plot, suites, tables, tasks, zoo
+from benchmarks import costs, plot, speech, streams, suites, tables, tasks, zoo
 from benchmarks.tables import Row, markdown
 from benchmarks.workloads import BUILD, DEFAULT
 
@@ -23,6 +23,9 @@ _CONTESTS = (
     tasks.tasks,
     zoo.zoo,
     suites.instructions,
+    streams.steps,
+    streams.decoders,
+    speech.speech,
 )
 SUITES: dict[str, Callable[[], list[Row]]] = {
     suite.__name__: suite for suite in (*_CONTESTS, costs.interfaces, costs.endurance, costs.models)

@@ -35,7 +35,7 @@ print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).
 """
 
 
-def _command(what: str, *words: object) -> tuple[Row, str]:
+def timed_command(what: str, *words: object) -> tuple[Row, str]:
     print(f"Timing {what}", file=sys.stderr)
     printed = subprocess.run(
         [sys.executable, "-c", _TIMER, *map(str, words)], capture_output=True, text=True, check=True
@@ -66,12 +66,12 @@ def interfaces() -> list[Row]:
         np.concatenate([one["x"] for one in SIX[4].calibration]),
     )
     layer = [BERT, "--layer", 5, "--batch", 1, "--calibration"]
-    rows = [_command("`--help`", *_TOOL, "--help")[0]]
+    rows = [timed_command("`--help`", *_TOOL, "--help")[0]]
     for count in (51, 512):  # the recorded activations, each with its own slight noise
         noise = np.random.default_rng(0).normal(0, 0.01, (count, *x.shape[1:])).astype(np.float32)
         data = _saved("layer.npy", x[np.arange(count) % len(x)] + noise)
         rows.append(
-            _command(
+            timed_command(
                 f"export a BERT-base layer, {count} samples",
                 *_TOOL,
                 "tflite",
@@ -85,12 +85,14 @@ def interfaces() -> list[Row]:
     for format in FOR_FORMAT:
         for name, source in (("default", []), ("MiniLM", [MINILM, "--calibration", text])):
             bundle, label = FOLDER / f"{name}-{format}", f"{name}, {format}"
-            rows.append(_command(f"export {label}", *_TOOL, format, "--int8", *source, "--out", bundle)[0])
-            rows.append(_command(f"`attn-export check` {label}", *_TOOL, "check", bundle)[0])
-            rows.append(_command(f"`check.pyz` {label}", sys.executable, bundle / "check.pyz")[0])
+            rows.append(
+                timed_command(f"export {label}", *_TOOL, format, "--int8", *source, "--out", bundle)[0]
+            )
+            rows.append(timed_command(f"`attn-export check` {label}", *_TOOL, "check", bundle)[0])
+            rows.append(timed_command(f"`check.pyz` {label}", sys.executable, bundle / "check.pyz")[0])
             if source:
                 rows.append(
-                    _command(
+                    timed_command(
                         f"`check.pyz run --text` {label}",
                         sys.executable,
                         bundle / "check.pyz",
@@ -150,7 +152,7 @@ def models() -> list[Row]:
     for source, (calibration, new) in jobs.items():
         for format in FOR_FORMAT:
             data, bundle = ["--calibration", calibration] if calibration else [], FOLDER / "large"
-            row, printed = _command(
+            row, printed = timed_command(
                 f"{source.partition('/')[2]}, {format}",
                 *_TOOL,
                 format,

@@ -20,9 +20,7 @@ from attn_runtime.interpreters import runtimes
 from attn_runtime.model import load
 
 CONTEXT, CONTEXTS, WRITTEN, ROUNDS = 1024, (128, 512), 32, 7
-import os
-
-FLASH = bool(os.environ.get("FLASH"))
+FLASH = ", flash attention"
 
 
 class Ours:
@@ -37,16 +35,15 @@ class Ours:
 
 
 class LlamaCpp:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, flash: bool) -> None:
         import llama_cpp
 
-        # Flash attention is llama.cpp's own default, though not that of this wrapper.
         self._model = llama_cpp.Llama(
             str(path),
             n_ctx=CONTEXT,
             n_threads=threads,
             n_threads_batch=threads,
-            flash_attn=FLASH,
+            flash_attn=flash,
             verbose=False,
         )
         self._last, self.reset = llama_cpp.llama_get_logits_ith, self._model.reset
@@ -56,8 +53,10 @@ class LlamaCpp:
         return np.ctypeslib.as_array(self._last(self._model.ctx, -1), (self._model.n_vocab(),)).copy()
 
 
-def opened(path: Path, threads: int) -> Ours | LlamaCpp:
-    return (Ours if path.is_dir() else LlamaCpp)(path, threads)
+def opened(name: str, threads: int) -> Ours | LlamaCpp:
+    """A bundle, or a GGUF file whose name may be followed by FLASH."""
+    path = Path(name.removesuffix(FLASH))
+    return Ours(path, threads) if path.is_dir() else LlamaCpp(path, threads, name.endswith(FLASH))
 
 
 def _rates(writer: Ours | LlamaCpp, context: int) -> dict[str, float]:
@@ -84,15 +83,16 @@ def _race(writers: list[Ours | LlamaCpp]) -> list[dict[str, float]]:
     return [{name: statistics.median(found) for name, found in own.items()} for own in rates]
 
 
-def _memory(path: Path, threads: int) -> dict[str, float]:
+def _memory(name: str, threads: int) -> dict[str, float]:
     """What loading adds to a process that has imported the engine, up to the end of the longer run."""
+    path = Path(name)
     import_module(
         runtimes.MODULES[Bundle.open(path).manifest.variants[0].runtimes[0]] if path.is_dir() else "llama_cpp"
     )
     reset = Path("/proc/self/clear_refs")
     reset.write_text("5")  # the peak starts again from here
     before, began = system.peak_memory(), time.perf_counter()
-    writer = opened(path, threads)
+    writer = opened(name, threads)
     writer.logits(np.ones(1, np.int32))
     load_ms = 1e3 * (time.perf_counter() - began)
     _rates(writer, CONTEXTS[-1])
@@ -107,8 +107,8 @@ def _memory(path: Path, threads: int) -> dict[str, float]:
 
 def main(mode: str, threads: str, *files: str) -> Any:
     if mode == "memory":
-        return _memory(Path(files[0]), int(threads))
-    return _race([opened(Path(file), int(threads)) for file in files])
+        return _memory(files[0], int(threads))
+    return _race([opened(file, int(threads)) for file in files])
 
 
 if __name__ == "__main__":

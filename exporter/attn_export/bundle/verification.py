@@ -71,12 +71,13 @@ def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerLayer, content: byt
             f"no interpreter on a Pi could run the converted model. It has: {', '.join(model.kinds())}."
         )
     coverage = coverage_of(draft.survey, plan, model)
+    is_resized = draft.original.signature.is_free or draft.original.signature.only_streams
     variant = Variant(
         name=recipe.name,
         file=file,
         runtimes=allowed,
         min_snr=recipe.min_snr,
-        memory_bytes=memory_bytes(model, draft.original.tokenizer, draft.original.signature.is_free),
+        memory_bytes=memory_bytes(model, draft.original.tokenizer, is_resized),
         recipe=asdict(recipe),
         sites=model.site_types(),
         quantization=model.integer_interface(),

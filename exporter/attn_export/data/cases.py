@@ -12,7 +12,7 @@ from attn_export.data.samples import batches_of
 from attn_export.model.original import Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
-from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.signature import Lengths, Role, Signature
 from attn_runtime.verify.measures import thin
 from attn_runtime.verify.parity import GRAPH_SAMPLES, Case
 
@@ -55,7 +55,11 @@ def _thinned(outputs: Arrays, values: int) -> Arrays:
 
 def _resized(signature: Signature, sample: Arrays, lengths: Lengths) -> Arrays:
     resized, sizes = dict(sample), signature.sizes(lengths)
+    # Keras's results at padded positions depend on the length, so a shorter copy has real tokens only.
+    ids = (spec for spec in signature.inputs if spec.role is Role.TOKENS and lengths not in signature.graphs)
+    real = {spec.shape[1]: np.nonzero(sample[spec.name])[1] for spec in ids if sample[spec.name].any()}
     for spec in signature.inputs:
         for at, axis in spec.length_axes.items():
-            resized[spec.name] = resized[spec.name].take(np.arange(sizes[axis]), at, mode="wrap")
+            places = np.resize(real.get(axis, np.arange(resized[spec.name].shape[at])), sizes[axis])
+            resized[spec.name] = resized[spec.name].take(places, at)
     return resized

@@ -24,7 +24,7 @@ def _weights(graph: tuple[Operator, ...]) -> tuple[int, int]:
 
 
 def memory_bytes(model: ModelFile, tokenizer: str | None = None, is_free: bool = False) -> int:
-    """For one call at the longest length."""
+    """For one call at the longest length, or one stream with a full cache."""
     text = tokenizer or ""
     reading = len(text.encode()) * (_UNIGRAM if '"Unigram"' in text else _OTHER_TOKENIZERS)
     live, weights = max(map(_peak_live_bytes, model.graphs)), list(map(_weights, model.graphs))

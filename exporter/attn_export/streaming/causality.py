@@ -55,15 +55,17 @@ def _leak(original: Original, sequences: Sequences, padding: bool) -> tuple[Arra
     return None
 
 
-def _results(original: Original, feed: Arrays, length: int) -> list[tuple[str, Array]]:
-    """The layers' results that are sequences, in the order in which they finish."""
+def _calls(original: Original, feed: Arrays, length: int) -> list[tuple[str, list[Array], list[Array]]]:
+    """The sequences that each layer takes and gives, in the order in which the layers finish."""
     found = []
+
+    def sequences_in(structure: Any) -> list[Array]:
+        tensors = filter(tf.is_tensor, keras.tree.flatten(structure))
+        return [np.asarray(one) for one in tensors if one.shape[1:2] == [length] and len(one.shape) <= 4]
 
     def noted(path: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
-        first = next(filter(tf.is_tensor, keras.tree.flatten(result)), None)
-        if first is not None and first.shape[1:2] == [length] and first.shape[2:] != [length, length]:
-            found.append((path, np.asarray(first)))
+        found.append((path, sequences_in([args, kwargs]), sequences_in(result)[:1]))
         return result
 
     with replaced((layer, partial(noted, path, layer.call)) for path, layer in walk(original.root).items()):
@@ -76,10 +78,14 @@ def require_causal(original: Original, sequences: Sequences) -> None:
     if leak is None:
         return
     *feeds, shared = leak
-    pairs = zip(*(_results(original, feed, sequences.length) for feed in feeds), strict=True)
-    path = next(
-        (path for (path, one), (_, other) in pairs if _differ(one, other, shared)), original.root.name
+    differ = partial(_differ, shared=shared)
+    pairs = zip(*(_calls(original, feed, sequences.length) for feed in feeds), strict=True)
+    culprits = (
+        path
+        for (path, given, made), (_, other_given, other_made) in pairs
+        if given and not any(map(differ, given, other_given)) and any(map(differ, made, other_made))
     )
+    path = next(culprits, original.root.name)
     advice = (
         "Add --causal"
         if original.is_one_layer

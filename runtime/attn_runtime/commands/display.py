@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attn_runtime.commands.doctor import Diagnosis
-    from attn_runtime.commands.timing import BenchResult
+    from attn_runtime.commands.timing import BenchResult, Latency
     from attn_runtime.commands.tuning import TuneResult
     from attn_runtime.verify.checking import CheckResult
     from attn_runtime.verify.parity import Parity
@@ -60,15 +60,25 @@ def check_text(result: CheckResult) -> str:
     )
 
 
-def bench_text(result: BenchResult) -> str:
-    rows = [["length", "runs", "p50 ms", "p90 ms", "p99 ms"]] + [
+def _latency_table(heading: str, latencies: Sequence[Latency]) -> str:
+    rows = [
         [str(one.length or "-"), str(one.runs), *(f"{ms:.3f}" for ms in (one.p50_ms, one.p90_ms, one.p99_ms))]
-        for one in result.latencies
+        for one in latencies
     ]
+    return table([[heading, "runs", "p50 ms", "p90 ms", "p99 ms"], *rows]) + "\n"
+
+
+def bench_text(result: BenchResult) -> str:
+    rate, tables = result.prompt_per_second, ""
+    if result.steps or not rate:
+        tables += _latency_table("length", result.latencies)
+    if rate:
+        tables += _latency_table("one step after", result.steps or result.latencies)
+        tables += f"  {rate:.0f} positions a second when they come together, as in a prompt\n"
     return (
         f"{result.variant} on {result.runtime}, {result.core}, {result.threads} thread(s), "
         f"batch {result.batch}\n"
-        f"{table(rows)}\n  load {result.load_ms:.0f} ms, peak memory {result.peak_memory_mb:.0f} MB"
+        f"{tables}  load {result.load_ms:.0f} ms, peak memory {result.peak_memory_mb:.0f} MB"
         + ("\n  Emulated: these times say nothing about a real board." if result.emulated else "")
     )
 

@@ -20,8 +20,12 @@ from attn_runtime.bundle.task import Text
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model, load
+from attn_runtime.streams.names import STEP
+from attn_runtime.streams.session import stream_length
+from attn_runtime.streams.whole import opened_for
 
 MIN_RUNS, MAX_SECONDS = 5, 3600
+CONTEXTS, STEPS = (128, 512), 24
 
 
 @dataclass(frozen=True)
@@ -45,19 +49,24 @@ class BenchResult:
     batch: int
     load_ms: float
     peak_memory_mb: float
-    latencies: tuple[Latency, ...]
+    latencies: tuple[
+        Latency, ...
+    ]  # of `run`; or if the bundle only streams, of a step after that many positions
+    steps: tuple[Latency, ...] = ()  # the latter, for a bundle that does both
+    prompt_per_second: float | None = None  # positions that a stream takes, when they come together
 
 
 def time_model(model: Model, seconds: float) -> tuple[Latency, ...]:
     """The latency of `run` on one full batch, for each static length."""
+    if model.signature.only_streams:
+        return _time_steps(model, seconds)[0]
     return time_calls(model.bundle, lambda feed, graph: model.run(feed), seconds)
 
 
 def time_calls(
     bundle: Bundle, call: Callable[[Arrays, Lengths], object], seconds: float
 ) -> tuple[Latency, ...]:
-    if not 0 < seconds <= MAX_SECONDS:
-        raise AttnError(f"got {seconds} seconds; expected more than 0 and at most {MAX_SECONDS}.")
+    _require_seconds(seconds)
     signature = bundle.manifest.signature
     feeds = {
         signature.graph_for(signature.lengths_of(one)): one for one in vectors.read(bundle)[vectors.INPUT]
@@ -67,10 +76,46 @@ def time_calls(
         arrays, rows, _ = inputs.validate(signature, inputs.pad(signature, recorded, graph))
         once = partial(call, inputs.take_rows(arrays, np.arange(signature.batch) % rows), graph)
         _repeat(once, seconds / len(feeds) / 5, min_runs=2)  # warm-up
-        times = _repeat(once, seconds / len(feeds), MIN_RUNS)
-        p50, p90, p99 = (1e3 * float(value) for value in np.percentile(times, [50, 90, 99]))
-        latencies.append(Latency(max(graph, default=0), len(times), p50, p90, p99))
+        latencies.append(_latency(max(graph, default=0), _repeat(once, seconds / len(feeds), MIN_RUNS)))
     return tuple(latencies)
+
+
+def _time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float]:
+    """The latency of one position at each of a few lengths, and the rate at which the first were read."""
+    _require_seconds(seconds)
+    recorded = inputs.take_rows(vectors.read(model.bundle)[vectors.INPUT][-1], [0])
+    stream, sequences = opened_for(model, inputs.validate(model.signature, recorded)[0])
+    limit, least = (
+        stream_length(model.bundle.manifest),
+        {one.name: one.least for one in stream.signature.inputs},
+    )
+
+    def advance(count: int) -> None:
+        ids = {name: one.take(np.arange(count), 1, mode="wrap") for name, one in sequences.items()}
+        stream.advance({name: np.maximum(one, 1) if least[name] else one for name, one in ids.items()})
+
+    latencies, rates = [], []
+    lengths = sorted({min(length, limit // 2) for length in CONTEXTS})
+    advance(1)  # loads the graph
+    for length in lengths:
+        times: list[float] = []
+        deadline = time.perf_counter() + seconds / len(lengths)
+        while len(times) < MIN_RUNS or time.perf_counter() < deadline:
+            stream.reset()
+            rates.append(length / _repeat(partial(advance, length), 0, 1)[0])
+            times += _repeat(partial(advance, 1), 0, min(STEPS, limit - length))
+        latencies.append(_latency(length, times))
+    return tuple(latencies), float(np.median(rates))
+
+
+def _require_seconds(seconds: float) -> None:
+    if not 0 < seconds <= MAX_SECONDS:
+        raise AttnError(f"got {seconds} seconds; expected more than 0 and at most {MAX_SECONDS}.")
+
+
+def _latency(length: int, times: list[float]) -> Latency:
+    p50, p90, p99 = (1e3 * float(value) for value in np.percentile(times, [50, 90, 99]))
+    return Latency(length, len(times), p50, p90, p99)
 
 
 def _repeat(once: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
@@ -96,7 +141,8 @@ def bench(
     load_ms = 1e3 * (time.perf_counter() - start)
     if isinstance(model.task.preprocessor, Text) and find_spec("tokenizers"):
         model.tokenizer.encode("text", model.signature.lengths[-1], True)  # it can take more than the model
-    latencies = time_model(model, seconds)
+    steps, rate = _time_steps(model, seconds) if model.bundle.manifest.entry(STEP) else ((), None)
+    latencies, steps = (steps, ()) if model.signature.only_streams else (time_model(model, seconds), steps)
     here = system.describe()
     return BenchResult(
         variant=model.variant.name,
@@ -110,4 +156,6 @@ def bench(
         load_ms=load_ms,
         peak_memory_mb=system.peak_memory() / 1e6,
         latencies=latencies,
+        steps=steps,
+        prompt_per_second=rate,
     )

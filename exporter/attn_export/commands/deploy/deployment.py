@@ -68,8 +68,10 @@ def deploy(
     check = CheckResult(**result["check"] | {"parity": Parity.from_dict(result["check"]["parity"])})
     if not check.passed:
         return Deployment(False, host, check)
-    latencies = tuple(Latency(**one) for one in result["bench"]["latencies"])
-    bench = BenchResult(**result["bench"] | {"latencies": latencies})
+    tables = {
+        key: tuple(Latency(**one) for one in result["bench"].get(key, ())) for key in ("latencies", "steps")
+    }
+    bench = BenchResult(**result["bench"] | tables)
     return Deployment(True, host, check, bench, result["folder"], _saved(opened, bench))
 
 

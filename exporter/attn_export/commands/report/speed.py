@@ -43,7 +43,7 @@ def timed_here(model: Model, source: Any, custom_objects: CustomObjects) -> tupl
         )
         for one in bundle.manifest.variants
     ]
-    if any(row.name == "float32" for row in rows):
+    if model.signature.only_streams or any(row.name == "float32" for row in rows):
         return rows, None
     try:
         content = _float_file(bundle, source, custom_objects)

@@ -54,7 +54,28 @@ def _probes(signature: Signature, lengths: Lengths, data: Data | None) -> Iterat
     has_levels = any(spec.dtype == "float32" and spec.role is Role.VALUES for spec in signature.inputs)
     for level in _LEVELS if has_levels else _LEVELS[:1]:
         shapes = {spec: signature.shape(spec, signature.batch, lengths) for spec in signature.inputs}
-        yield {spec.name: made_up(spec, shape, level, random) for spec, shape in shapes.items()}
+        probe = {spec.name: made_up(spec, shape, level, random) for spec, shape in shapes.items()}
+        yield probe
+    if ids := [spec.name for spec in signature.inputs if spec.role is Role.TOKENS and spec.length_axes]:
+        # The caller's own padding: Keras gives it the mean of all positions, and a later layer may read that.
+        yield probe | {
+            name: probe[name] * (np.indices(probe[name].shape)[1] != 1).astype(probe[name].dtype)
+            for name in ids
+        }
+
+
+def _at_real_tokens(signature: Signature, feed: Arrays, outputs: Arrays) -> Arrays:
+    ids = {
+        spec.shape[1]: feed[spec.name]
+        for spec in signature.inputs
+        if spec.role is Role.TOKENS and len(spec.shape) == 2
+    }
+    by_token = (
+        spec
+        for spec in signature.outputs
+        if spec.shape[1:2] and spec.shape[1] in ids and 1 in spec.length_axes
+    )
+    return outputs | {spec.name: outputs[spec.name][ids[spec.shape[1]] != 0] for spec in by_token}
 
 
 def _is_exact(forward: Forward, signature: Signature, axis: Axis, data: Data | None) -> bool:
@@ -75,6 +96,7 @@ def _is_exact(forward: Forward, signature: Signature, axis: Axis, data: Data | N
                     signature, signature.outputs, run(inputs.pad(signature, feed, long)), short
                 )
                 errors = {name: padded[name] - array for name, array in expected.items()}
+                errors = _at_real_tokens(signature, feed, errors)
             except Exception:  # a model that cannot take these lengths cannot be padded to them
                 return False
             # A level at which the model itself overflows shows nothing.
