@@ -137,7 +137,7 @@ def steps() -> list[Row]:
     recorded = vectors.unpack(workload.vectors_file.read_bytes())
     feeds = [feed["x"] for feed in recorded[vectors.INPUT]]
     expected = np.concatenate([answer["next"] for answer in recorded[vectors.ORIGINAL]])
-    pairs = zip(ours(workload, stream=True), stock(workload, ("TFLite dynamic", "ONNX dynamic")), strict=True)
+    pairs = zip(ours(workload, stream=True), stock(workload, ("TFLite dynamic", "ORT dynamic")), strict=True)
     return [_against_the_window(*pair, feeds, expected) for pair in pairs]
 
 

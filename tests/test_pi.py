@@ -11,7 +11,7 @@ import pytest
 
 import attn_export
 from attn_export.boards.guest import check_emulated, guest_python
-from tests import int8_models, stock_files, user_code
+from tests import causal_models, int8_models, stock_files, user_code
 from tests.checkpoints import checkpoint, sentences
 from tests.conftest import ROOT, cli, run
 from tests.reference import normal, random_weights
@@ -56,6 +56,13 @@ KINDS = {
         {"precision": "int8", "calibration": sentences(30)},
     ),
     "fp16 text classifier": lambda path: (checkpoint(path, "roberta"), {"precision": "fp16", "seq_len": 16}),
+    **{
+        f"stream, {name}": lambda path, name=name: (
+            causal_models.build(name),
+            {"precision": "int8", "stream": True, "seq_len": None if name == "translator" else 24},
+        )
+        for name in ("convolutions", "rotary", "translator")
+    },
     "images": lambda path: (checkpoint(path, "vit"), {"precision": "int8"}),
     "audio": lambda path: (checkpoint(path, "whisper"), {"precision": "int8"}),
 }

@@ -18,7 +18,7 @@ class Update(NamedTuple):
     """Where a step's new rows go."""
 
     place: int
-    count: int  # the rest are padding
+    rows: int  # any after those are padding
     places: int  # how many the caches have from then on
 
 
