@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import shutil
 import statistics
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from benchmarks.workloads import Workload
 
 WHISPER = "openai/whisper-tiny"
 WORDS_A_MINUTE, TIMED, ROUNDS, SECONDS = 150, 8, 3, 5.0
+CLEAR = 0.9  # a clip is clear speech if the float model finds this share of the words that were said
 Transcriber = Callable[[Path], str]
 
 
@@ -65,7 +68,8 @@ def speech() -> list[Row]:
 
     workload = _Spoken("whisper-tiny", WHISPER)
     everyday = Path("examples/sentences.txt").read_text("utf-8").splitlines()
-    clips = spoken(workload.folder / "unseen", everyday + sentences(8, 16)[40:100])
+    said = everyday + sentences(8, 16)[40:120]
+    clips = spoken(workload.folder / "unseen", said)
     timed = sorted(clips, key=lambda path: abs(soundfile.info(path).duration - SECONDS))[:TIMED]
 
     entries = ours(workload, "float32", ["onnx"], precision="float32", calibration=None)
@@ -75,6 +79,7 @@ def speech() -> list[Row]:
     size = (folder / "model.bin").stat().st_size / 1e6
     racers.append(("faster-whisper int8", size, "CTranslate2", whisper_peer.transcriber(folder)))
 
+    gc.freeze()  # faster-whisper collects garbage for each file, and should not pay for TensorFlow's objects
     texts = [list(map(transcribe, clips)) for *_, transcribe in racers]  # this warms them up too
     seconds: list[list[float]] = [[] for _ in racers]
     for path in timed * ROUNDS:  # in turns, so that all meet the same noise
@@ -82,13 +87,21 @@ def speech() -> list[Row]:
             began = time.perf_counter()
             transcribe(path)
             own.append(time.perf_counter() - began)
+    gc.unfreeze()
+    clear = [share_of_words([one], [text]) >= CLEAR for one, text in zip(said, texts[0], strict=True)]
+
+    def kept(found: list[str], chosen: list[bool]) -> str:
+        return f"{share_of_words(list(compress(texts[0], chosen)), list(compress(found, chosen))):.1%}"
+
     return [
         {
             "runtime": runtime,
             "file": name,
             "ms_1": 1e3 * statistics.median(own),
             "times_ctranslate2": statistics.median(seconds[-1]) / statistics.median(own),
-            "share of float's words": f"{share_of_words(texts[0], found):.1%}",
+            f"float's words, {sum(clear)} clear clips": kept(found, clear),
+            f"float's words, all {len(clips)}": kept(found, [True] * len(clips)),
+            "words said": f"{share_of_words(said, found):.1%}",
             "mb": megabytes,
         }
         for (name, megabytes, runtime, _), own, found in zip(racers, seconds, texts, strict=True)
