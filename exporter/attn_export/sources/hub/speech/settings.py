@@ -74,7 +74,7 @@ def task_of(checkpoint: Checkpoint, speech: Speech) -> Transcription:
         transcribe=aims.get("transcribe"),
         translate=aims.get("translate"),
         # Markers are never written anyway, and without the end token nothing would stop.
-        suppressed=tuple(one for one in ids("suppress_tokens", list) if one != end),
+        suppressed=tuple(one for one in ids("suppress_tokens", list) if one < end),
     )
 
 
