@@ -74,13 +74,28 @@ def _clean(spec: TensorSpec, value: Any) -> Array:
             raise AttnError(
                 f"input {spec.name!r} has values that {spec.dtype} cannot hold. Pass {spec.dtype}."
             )
+    require_sound(spec, clean)
+    return clean
+
+
+def layout_of(named: Mapping[Any, Any]) -> tuple[Any, ...] | None:
+    """All about plain arrays but their values; None for anything else."""
+    layout = []
+    for name, array in named.items():
+        if type(array) is not np.ndarray or not array.flags.c_contiguous:
+            return None
+        layout.append((name, array.shape, array.dtype))
+    return tuple(layout)
+
+
+def require_sound(spec: TensorSpec, clean: Array) -> None:
     # int8 kernels turn NaN into plausible numbers. One dot product finds NaN, infinity and overflow.
     if clean.dtype.kind == "f" and not math.isfinite(np.vdot(clean, clean)):
         raise AttnError(
             f"input {spec.name!r} holds NaN, infinity or values too large to square in float32; "
             "expected finite numbers. Clean the data first."
         )
-    if spec.limit is not None and not 0 <= clean.min() <= clean.max() < spec.limit:
+    if spec.limit is not None and not _is_within(clean, spec.limit):
         raise AttnError(
             f"input {spec.name!r} has values from {clean.min():g} to {clean.max():g}; "
             f"expected 0 to {spec.limit - 1}. Check how it was encoded."
@@ -90,7 +105,12 @@ def _clean(spec: TensorSpec, value: Any) -> Array:
             f"input {spec.name!r} has padding (0), where the original's results depend on later positions. "
             "A stream needs none: leave those positions out."
         )
-    return clean
+
+
+def _is_within(array: Array, limit: int) -> bool:
+    if array.dtype == np.int32:  # read as unsigned, a negative number is too large as well
+        return bool(np.maximum.reduce(array.view(np.uint32), None) < limit)
+    return bool(0 <= array.min() <= array.max() < limit)
 
 
 def pad(signature: Signature, inputs: Arrays, lengths: Lengths, specs: tuple[TensorSpec, ...] = ()) -> Arrays:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from attn_runtime.arrays import Array, Arrays
+from attn_runtime.arrays import Array
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.task import Answering, Classification, Embedding, Images, Text
@@ -40,14 +40,8 @@ class Model(Generating, Transcribing):
     A text past the longest length is an error unless `truncate`. `progress` is told of each few inputs done.
     """
 
-    def run(self, given: Any) -> Arrays:
-        """Map inputs by name (or one bare array) with any number of rows to outputs by name."""
-        return super().run(raw.finished(self.signature, self.task.preprocessor, given))
-
-    def run_all(self, samples: Sequence[Arrays], progress: Progress = None) -> list[Arrays]:
-        """`run` on each sample, in order. They may differ in length."""
-        settings = self.task.preprocessor
-        return super().run_all([raw.finished(self.signature, settings, one) for one in samples], progress)
+    def _finished(self, given: Any) -> Any:
+        return raw.finished(self.signature, self.task.preprocessor, given)
 
     def embed(
         self,

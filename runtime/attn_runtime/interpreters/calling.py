@@ -17,7 +17,7 @@ from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.graphs import TFLiteFile
-from attn_runtime.interpreters.stepping import Stepper
+from attn_runtime.interpreters.loaded import Loaded
 from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import ENTRY
 
@@ -76,7 +76,7 @@ class _TFLite(Interpreter):
         for is_narrow in (False, *[True] * threads):
             self._turns[is_narrow].put(None)
         self._steppers: dict[
-            str, dict[str, Stepper]
+            str, dict[str, Loaded]
         ] = {}  # by entry point and graph; the longest unused first
         self._stepping = threading.Lock()  # streams take turns on one copy of the weights
 
@@ -88,8 +88,13 @@ class _TFLite(Interpreter):
             del self._idle[: -(MAX_IDLE_GRAPHS + self._threads)]
         with self._loading(), self._file.showing(graph) as content:
             interpreter = self._module.Interpreter(model_content=content, num_threads=threads)
-            interpreter.allocate_tensors()
-            return graph, threads, interpreter.get_signature_runner(graph)
+            if len(interpreter.get_signature_list()) == 1:
+                loaded = Loaded(interpreter, graph)
+                loaded.prepare({})
+                return graph, threads, loaded
+            interpreter.allocate_tensors()  # with loops, only a signature runner reaches every graph
+            runner = interpreter.get_signature_runner(graph)
+            return graph, threads, lambda arrays: runner(**arrays)
 
     def prepare(self, graph: str, threads: int) -> None:
         self._idle.append(self._take(graph, threads))
@@ -100,7 +105,7 @@ class _TFLite(Interpreter):
         turns.get()
         try:
             loaded = self._take(graph, threads)
-            outputs: Arrays = loaded[2](**inputs)
+            outputs: Arrays = loaded[2](inputs)
             self._idle.append(loaded)
         finally:
             turns.put(None)
@@ -113,9 +118,10 @@ class _TFLite(Interpreter):
             if stepper is None:
                 for name in list(loaded)[: 1 - MAX_STEP_GRAPHS]:
                     loaded.pop(name).release()
+                updates = [state.update for state in graph.entry.state if memory]
                 with self._loading(), self._file.showing(graph.graph, is_alone=True) as content:
                     interpreter = self._module.Interpreter(model_content=content, num_threads=graph.threads)
-                    stepper = Stepper(interpreter, graph.entry, graph.graph)
+                    stepper = Loaded(interpreter, graph.graph, updates)
             loaded[graph.graph] = stepper
             return stepper(inputs, memory, update)
 
@@ -148,7 +154,7 @@ class _Onnx(Interpreter):
         feed = {**(memory.given | memory.arrays if memory else {}), **inputs, **choice}
         outputs = dict(zip(names, self._session(graph.threads)[0].run(names, feed)))
         if memory and update:
-            memory.write(outputs.__getitem__, update)
+            memory.write({name: array.view for name, array in outputs.items()}, update)
         return outputs
 
     def _session(self, threads: int) -> tuple[Any, list[str]]:

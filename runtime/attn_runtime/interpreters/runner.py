@@ -17,7 +17,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Variant
 from attn_runtime.bundle.signature import Lengths, Signature
-from attn_runtime.bundle.task import Task
+from attn_runtime.bundle.task import Images, Task
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
@@ -46,6 +46,7 @@ class Runner:
             )
         self._resizes = self.resizes(self.signature)
         self._routes: dict[Lengths, tuple[str, int]] = {}
+        self._direct: dict[Any, tuple[str, int]] = {}  # by the inputs' layout
         self._step_routes: dict[tuple[str, Lengths], Route] = {}
         self._open()
         _RUNNERS.add(self)
@@ -74,7 +75,38 @@ class Runner:
 
     def run(self, given: Any) -> Arrays:
         """Map inputs by name (or one bare array) with any number of rows to outputs by name."""
-        return self._run(*inputs.validate(self.signature, given), alone=True)
+        named = given if type(given) is dict else {self.signature.inputs[0].name: given}
+        layout = inputs.layout_of(named)
+        if route := self._direct.get(layout):  # on a small model, the general way is a sixth of the time
+            for spec in self.signature.inputs:
+                inputs.require_sound(spec, named[spec.name])
+            return self._in_order((self._interpreter or self._open())(route[0], named, route[1]))
+        arrays, rows, lengths = inputs.validate(self.signature, self._finished(given))
+        outputs = self._run(arrays, rows, lengths, alone=True)
+        if layout and layout == inputs.layout_of(arrays) and self._goes_as_it_is(rows, lengths):
+            self._direct[layout] = self._routes[lengths]
+        return outputs
+
+    def _finished(self, given: Any) -> Any:
+        return given
+
+    def _goes_as_it_is(self, rows: int, lengths: Lengths) -> bool:
+        """Whether inputs of this size reach the interpreter unchanged, whatever their values."""
+        signature, variant, settings = self.signature, self.variant, self.task.preprocessor
+        by_value = (
+            variant.levels
+            or variant.quantization
+            or self._resizes
+            or (isinstance(settings, Images) and settings.low)
+        )
+        return (
+            rows == signature.batch
+            and lengths in signature.graphs
+            and not (by_value or signature.only_streams)
+        )
+
+    def _in_order(self, outputs: Arrays) -> Arrays:
+        return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
 
     def stream(self, given: Any = None, *, window: int | None = None) -> Stream:
         """Start a sequence. `given` holds the model's other inputs, if it has any that come whole.
@@ -108,7 +140,7 @@ class Runner:
 
     def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
         """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""
-        checked = [inputs.validate(self.signature, sample) for sample in samples]
+        checked = [inputs.validate(self.signature, self._finished(sample)) for sample in samples]
         # Equal lengths one after another need no graph changed or resized.
         order = sorted(range(len(checked)), key=lambda index: checked[index][2])
         count = self._workers_for([lengths for _, _, lengths in checked])
@@ -197,7 +229,7 @@ class Runner:
             outputs = {name: ranges.dequantize(array, *grids[name]) for name, array in outputs.items()}
         if used != graph:
             outputs = inputs.pad(signature, outputs, graph, signature.outputs)
-        return {spec.name: outputs[spec.name] for spec in signature.outputs}
+        return self._in_order(outputs)
 
 
 _RUNNERS: weakref.WeakSet[Runner] = weakref.WeakSet()

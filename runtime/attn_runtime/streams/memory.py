@@ -11,7 +11,7 @@ from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.streams.names import CACHE
 
-Views = Mapping[str, Callable[[], Array]]  # an interpreter's own tensors, which nobody may hold on to
+Views = Mapping[str, Callable[[], Array]]  # each gives a tensor, which nobody may hold on to
 
 
 class Update(NamedTuple):
@@ -62,13 +62,13 @@ class Memory:
                 grown[state.input] = old.copy()
         self.arrays, self.lent, self.places = grown, None, places
 
-    def write(self, outputs: Callable[[str], Array], update: Update) -> None:
+    def write(self, outputs: Views, update: Update) -> None:
         place, count, places = update
         if places != self.places:
             self._grow(places)
         rows = np.s_[:, :, place : place + count]
         for state in self._states:
-            new = outputs(state.update)
+            new = outputs[state.update]()
             if state.axis == CACHE:
                 self._state(state.input)[rows] = new if new.shape[2] == count else new[:, :, :count]
             else:
