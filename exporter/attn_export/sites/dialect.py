@@ -108,13 +108,15 @@ class Dialect:
         if steps > MAX_UNROLLED_STEPS or steps * weights > MAX_UNROLLED_WEIGHTS:
             scanned = tf.scan(partial(step, self), by_step, list(start))
             return tf.transpose(scanned[0], [1, 0, 2]), [one[-1] for one in scanned]
-        last, each = start, []
-        for now in zip(
-            *(tf.split(tf.reshape(one, [steps * batch, -1]), steps) for one in by_step), strict=True
-        ):
+        # With the axes of a convolution, a step needs no reshape around its product.
+        last, each = [tf.reshape(one, [batch, 1, 1, -1]) for one in start], []
+        pieces = (tf.split(tf.reshape(one, [steps * batch, 1, 1, -1]), steps) for one in by_step)
+        for now in zip(*pieces, strict=True):
             last = step(self, last, now)
             each.append(last[0])
-        return tf.reshape(tf.concat(each, 1), [batch, steps, -1]), last
+        return tf.reshape(tf.concat(each, 1), [batch, steps, -1]), [
+            tf.reshape(one, [batch, -1]) for one in last
+        ]
 
     def constant(self, site: str, values: Array) -> Tensor:
         return tf.constant(values)
@@ -133,7 +135,8 @@ class Dialect:
         rows, block = self.look_up_columns(ids, projection), projection.rotation
         if block > 1:
             mixed = tf.matmul(tf.reshape(rows, [-1, block]), rotation(block).T.astype(np.float32))
-            rows = scores.reshaped(mixed, rows.shape)[..., :width]
+            rows = scores.reshaped(mixed, rows.shape)
+            rows = rows[..., :width] if rows.shape[-1] > width else rows
         return rows if projection.gain is None else rows * projection.gain
 
     def look_up_columns(self, ids: Tensor, projection: Projection) -> Tensor:
@@ -157,6 +160,6 @@ class Dialect:
         scaled = centred * tf.math.rsqrt(variance + epsilon) * norm.gamma
         return scaled + norm.beta if norm.beta.any() else scaled
 
-    def gelu(self, x: Tensor, exact: bool) -> Tensor:
+    def gelu(self, x: Tensor, is_tanh: bool, exact: bool) -> Tensor:
         """Unless `exact`, a format may use a faster form."""
-        return tf.nn.gelu(x)
+        return tf.nn.gelu(x, approximate=is_tanh)

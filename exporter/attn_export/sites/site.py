@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from attn_export.model.original import Tensor
 from attn_export.model.tracing import Recording, Use
@@ -108,6 +110,21 @@ def objection(layer: Any, stock: type[Any]) -> str | None:
     return f"it has under {MIN_WEIGHTS:,} weights" if is_small else None
 
 
+def _is_tanh_gelu(activation: Any) -> bool:
+    """keras-hub and our checkpoints each have a function of their own for it."""
+    if getattr(activation, "__module__", "").startswith("keras.src.activations"):
+        return False
+    x = np.linspace(-6, 6, 48, dtype=np.float32)
+    with tf.init_scope(), suppress(Exception):  # a user's function may want other shapes
+        return bool(np.allclose(activation(tf.constant(x)), tf.nn.gelu(x, approximate=True), atol=1e-6))
+    return False
+
+
 def activate(layer: Any, dialect: Dialect, x: Tensor, weights: Stored) -> Tensor:
-    exact = weights.scales is None  # next to integer weights, the approximation's error is lost
-    return dialect.gelu(x, exact) if layer.activation is keras.activations.gelu else layer.activation(x)
+    exact = weights.scales is None  # next to integer weights, the two forms' difference is lost
+    is_tanh = _is_tanh_gelu(layer.activation)
+    return (
+        dialect.gelu(x, is_tanh, exact)
+        if is_tanh or layer.activation is keras.activations.gelu
+        else layer.activation(x)
+    )

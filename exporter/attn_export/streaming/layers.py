@@ -60,11 +60,12 @@ def _recurrent(
 ) -> Any:
     start = layer.get_initial_state(sequences.shape[0]) if initial_state is None else initial_state
 
-    def advance(dialect: Dialect, given: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        output, after = layer.cell(given, keras.tree.pack_sequence_as(start, states))
-        return [output, *keras.tree.flatten(after)]
+    def advance(dialect: Dialect, given: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
+        x, *before = (tf.reshape(one, [sequences.shape[0], -1]) for one in (*given, *states))
+        results = keras.tree.flatten(layer.cell(x, keras.tree.pack_sequence_as(start, before)))
+        return [tf.reshape(one, [*given[0].shape[:-1], -1]) for one in results]
 
-    return run_recurrence(layer, dialect, advance, sequences, keras.tree.flatten(start), mask, 0)
+    return run_recurrence(layer, dialect, advance, [sequences], keras.tree.flatten(start), mask, 0)
 
 
 def _is_stock(layer: Any, *kinds: Any) -> bool:

@@ -62,8 +62,8 @@ class Marking(Dialect):
     def normalize(self, x: Tensor, norm: Norm, epsilon: float) -> Tensor:
         return self._deferred("normalize", x, x.shape, norm, epsilon)
 
-    def gelu(self, x: Tensor, exact: bool) -> Tensor:
-        return self._deferred("gelu", x, x.shape, exact)
+    def gelu(self, x: Tensor, is_tanh: bool, exact: bool) -> Tensor:
+        return self._deferred("gelu", x, x.shape, is_tanh, exact)
 
     def convolve(self, x: Tensor, projection: Projection, window: Window) -> Tensor:
         windows = windows_of(x, window)

@@ -24,7 +24,7 @@ MAX_FUSED_MASKED_ROWS = 4  # each masked row is a call of its own
 
 class OnnxDialect(StandInDialect):
     native = frozenset(("Acos", "Asin", "Atan", "AvgPool3D", "Erf", "MaxPool3D", "Softplus", "Tan"))
-    native |= {"Pad", "PadV2", "Slice", "StridedSlice", "Transpose"}
+    native |= {"Pack", "Pad", "PadV2", "Slice", "StridedSlice", "Transpose"}
 
     def with_shape(self, x: Tensor, shape: Any) -> Tensor:
         return tf.ensure_shape(x, shape)  # tf2onnx drops this, where a reshape would cost time
@@ -118,8 +118,8 @@ class OnnxDialect(StandInDialect):
 
         return self.stand_in(spell, [x], x.shape)
 
-    def gelu(self, x: Tensor, exact: bool) -> Tensor:
-        kind = "com.microsoft.Gelu" if exact else "com.microsoft.FastGelu"
+    def gelu(self, x: Tensor, is_tanh: bool, exact: bool) -> Tensor:
+        kind = "com.microsoft.Gelu" if exact and not is_tanh else "com.microsoft.FastGelu"
         return self.stand_in(lambda graph, source: graph.node(kind, source), [x], x.shape)
 
 

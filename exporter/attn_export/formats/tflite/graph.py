@@ -15,6 +15,8 @@ from attn_export.formats.model_file import WEIGHTS_SUFFIX
 from attn_export.formats.stand_ins import pack_nibbles
 from attn_runtime.arrays import Array
 
+_ARITHMETIC = (schema.AddOptionsT, schema.MulOptionsT, schema.SubOptionsT)
+
 
 class Graph:
     """One subgraph of a model. Tensors are indices."""
@@ -110,6 +112,22 @@ class _Shared:
         return self._written[key]
 
 
+class _Builder(flatbuffers.Builder):
+    """Writes equal lists once, such as the zero points of weights with as many channels."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._lists: dict[Any, int] = {}
+
+    def CreateNumpyVector(self, values: Array) -> int:
+        if values.dtype == np.uint8:  # a buffer, and those are distinct already
+            return int(super().CreateNumpyVector(values))
+        key = values.dtype, values.tobytes()
+        if key not in self._lists:
+            self._lists[key] = super().CreateNumpyVector(values)
+        return self._lists[key]
+
+
 def _contents(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tobytes()
@@ -123,6 +141,11 @@ def _sharing(subgraph: Any, written: dict[Any, int]) -> Any:
     shared.tensors = [_Shared(tensor, written) for tensor in subgraph.tensors]
     shared.operators = list(map(copy.copy, subgraph.operators))
     for operator in shared.operators:
+        if (
+            isinstance(operator.builtinOptions, _ARITHMETIC)
+            and not operator.builtinOptions.fusedActivationFunction
+        ):
+            operator.builtinOptionsType, operator.builtinOptions = 0, None  # the same, in 8 bytes less
         operator.builtinOptions = operator.builtinOptions and _Shared(operator.builtinOptions, written)
     return shared
 
@@ -143,7 +166,7 @@ def serialize(model: Any) -> bytes:
         entry.buffer = buffers.add(entry.name, model.buffers[entry.buffer])
     model.buffers, model.operatorCodes = buffers.items, codes.items
     model.metadataBuffer, model.description = None, "attn-export"
-    builder = flatbuffers.Builder(sum(len(buffer.data) for buffer in buffers.items[1:]) + (1 << 20))
+    builder = _Builder(sum(len(buffer.data) for buffer in buffers.items[1:]) + (1 << 20))
     written: dict[Any, int] = {}
     shared = copy.copy(model)
     shared.subgraphs = [_sharing(subgraph, written) for subgraph in model.subgraphs]

@@ -68,7 +68,7 @@ class RecurrentSite(Site):
         observer.add(self.names[0], real_rows(sequences, keras.tree.flatten(mask)[0], observer.mask))
         spy = _StateSpy()
         self.run(self.draft({}), spy, sequences, initial_state, mask)
-        observer.add(self.names[1], np.concatenate(spy.states))
+        observer.add(self.names[1], real_rows(np.concatenate(spy.states)))
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         cell, (given, recurrent) = self.layer.cell, self.names
@@ -84,17 +84,17 @@ class RecurrentSite(Site):
             }
         )
 
-    def _next(self, given: Tensor, fed_back: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        """The states after one step; the first is also the output."""
+    def _next(self, given: Sequence[Tensor], fed_back: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        """The states after one step; the first is also the output. Few operations keep the file small."""
         squash, gate, units = self.layer.activation, self.layer.recurrent_activation, self.layer.units
         if len(states) == 2:
-            summed = given + fed_back
+            summed = given[0] + fed_back
             entry, forget, _, exit = tf.split(gate(summed), 4, -1)
-            memory = forget * states[1] + entry * squash(summed[:, 2 * units : 3 * units])
+            memory = forget * states[1] + entry * squash(summed[..., 2 * units : 3 * units])
             return [exit * squash(memory), memory]
-        update, reset = tf.split(gate(given[:, : 2 * units] + fed_back[:, : 2 * units]), 2, -1)
-        candidate = squash(given[:, 2 * units :] + reset * fed_back[:, 2 * units :])
-        return [candidate + update * (states[0] - candidate)]
+        back = tf.split(fed_back, 3, -1)
+        candidate = squash(given[2] + gate(given[1] + back[1]) * back[2])
+        return [candidate + gate(given[0] + back[0]) * (states[0] - candidate)]
 
     def run(
         self,
@@ -111,37 +111,38 @@ class RecurrentSite(Site):
         )
         start = zeros if initial_state is None else keras.tree.flatten(initial_state)
 
-        def advance(dialect: Dialect, given: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        def advance(dialect: Dialect, given: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
             after = self._next(given, dialect.project(states[0], recurrent), states)
             return [after[0], *after]
 
         given = dialect.project(sequences, inputs)
-        return run_recurrence(self.layer, dialect, advance, given, start, mask, recurrent.kernel.size)
+        parts = [given] if len(zeros) == 2 else tf.split(given, 3, -1)
+        return run_recurrence(self.layer, dialect, advance, parts, start, mask, recurrent.kernel.size)
 
 
 def run_recurrence(
     layer: Any,
     dialect: Dialect,
-    advance: Callable[[Dialect, Tensor, Sequence[Tensor]], list[Tensor]],
-    sequences: Tensor,
+    advance: Callable[[Dialect, Sequence[Tensor], Sequence[Tensor]], list[Tensor]],
+    sequences: Sequence[Tensor],
     start: Sequence[Tensor],
     mask: Any,
     weights: int,
 ) -> Any:
     """What Keras's RNN does around its cell. `advance` gives a step's output, then its states."""
-    width = layer.compute_output_shape(sequences.shape)
+    width = layer.compute_output_shape(sequences[0].shape)
     size, mask = (width[0] if layer.return_state else width)[-1], keras.tree.flatten(mask)[0]
-    by_step = [tf.transpose(sequences, [1, 0, *range(2, len(sequences.shape))])]
+    by_step = [tf.transpose(one, [1, 0, 2]) for one in sequences]
     by_step += [] if mask is None else [tf.transpose(tf.cast(mask, tf.float32))[..., None]]
     by_step = [tf.reverse(one, [0]) for one in by_step] if layer.go_backwards else by_step
 
     def step(dialect: Dialect, before: Sequence[Tensor], now: Sequence[Tensor]) -> list[Tensor]:
-        after = advance(dialect, now[0], before[1:])
+        after = advance(dialect, now[: len(sequences)], before[1:])
         if mask is None:
             return after
         kept = [0.0 if layer.zero_output_for_mask else before[0], *before[1:]]
-        return [old + now[1] * (new - old) for old, new in zip(kept, after, strict=True)]
+        return [old + now[-1] * (new - old) for old, new in zip(kept, after, strict=True)]
 
-    outputs, last = dialect.recur(step, by_step, [tf.zeros([sequences.shape[0], size]), *start], weights)
+    outputs, last = dialect.recur(step, by_step, [tf.zeros([sequences[0].shape[0], size]), *start], weights)
     result = outputs if layer.return_sequences else last[0]
     return (result, *last[1:]) if layer.return_state else result

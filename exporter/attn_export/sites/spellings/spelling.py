@@ -15,7 +15,15 @@ from tensorflow.python.framework import op_callbacks
 
 from attn_export.model.original import Tensor
 from attn_export.model.shadowing import replaced
-from attn_export.sites.spellings import categories, elementwise, many_axes, resizing, spectra, windows
+from attn_export.sites.spellings import (
+    categories,
+    elementwise,
+    many_axes,
+    resizing,
+    selections,
+    spectra,
+    windows,
+)
 
 # An operation -> its only output, spelled; or None to leave this one as it is.
 SPELLINGS: dict[str, Callable[[Any], Tensor | None]] = {
@@ -23,6 +31,7 @@ SPELLINGS: dict[str, Callable[[Any], Tensor | None]] = {
     **elementwise.SPELLINGS,
     **many_axes.SPELLINGS,
     **resizing.SPELLINGS,
+    **selections.SPELLINGS,
     **spectra.SPELLINGS,
     **windows.SPELLINGS,
 }
