@@ -6,7 +6,7 @@ from attn_export.formats.model_file import ModelFile, Operator, Value
 
 _LOOK_UPS = ("GATHER", "Gather", "EMBEDDING_LOOKUP")
 _EXPANDING = ("DEQUANTIZE", "Cast")
-_ONNX_COPIES = 3  # while it loads: the file, the parsed model and the session's tensors
+_ONNX_COPIES = 2  # while it loads: the parsed model and the session's tensors
 # Bytes in memory for each byte of tokenizer.json.
 _UNIGRAM, _OTHER_TOKENIZERS = 42, 28
 

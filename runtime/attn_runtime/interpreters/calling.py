@@ -5,14 +5,15 @@ from __future__ import annotations
 import importlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
@@ -23,6 +24,8 @@ from attn_runtime.streams.names import ENTRY
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
 MAX_STEP_GRAPHS = 2  # one for chunks and one for single positions; each packs the weights
+
+Source = Union[bytes, tuple[Bundle, str]]  # a model file, or its place in a bundle
 
 
 class Route(NamedTuple):
@@ -35,8 +38,8 @@ class Route(NamedTuple):
 class Interpreter(ABC):
     """Loads what a call needs when it first needs it. Any number of threads may call it."""
 
-    def __init__(self, runtime: str, read: Callable[[], bytes], threads: int) -> None:
-        self._runtime, self._read, self._threads, self._lock = runtime, read, threads, threading.Lock()
+    def __init__(self, runtime: str, source: Source, threads: int) -> None:
+        self._runtime, self._source, self._threads, self._lock = runtime, source, threads, threading.Lock()
         with self._loading():
             self._module = importlib.import_module(runtimes.MODULES[runtime])
 
@@ -67,9 +70,9 @@ class Interpreter(ABC):
 class _TFLite(Interpreter):
     """One loaded graph serves one call at a time, so concurrent calls get one each, over the same file."""
 
-    def __init__(self, runtime: str, read: Callable[[], bytes], threads: int) -> None:
-        super().__init__(runtime, read, threads)
-        self._file = TFLiteFile(read())
+    def __init__(self, runtime: str, source: Source, threads: int) -> None:
+        super().__init__(runtime, source, threads)
+        self._file = TFLiteFile(source if isinstance(source, bytes) else source[0].read(source[1]))
         self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
         # Tokens to wait for: a call for each core, or one call on all of them.
         self._turns: dict[bool, SimpleQueue[None]] = {True: SimpleQueue(), False: SimpleQueue()}
@@ -129,8 +132,8 @@ class _TFLite(Interpreter):
 class _Onnx(Interpreter):
     """A session serves concurrent calls from one copy of the weights, and picks its graph by shape."""
 
-    def __init__(self, runtime: str, read: Callable[[], bytes], threads: int) -> None:
-        super().__init__(runtime, read, threads)
+    def __init__(self, runtime: str, source: Source, threads: int) -> None:
+        super().__init__(runtime, source, threads)
         self._sessions: dict[int, tuple[Any, list[str]]] = {}
 
     def prepare(self, graph: str, threads: int) -> None:
@@ -140,8 +143,13 @@ class _Onnx(Interpreter):
                 options.intra_op_num_threads, options.log_severity_level = threads, 3
                 # With it, releases 1.16 and 1.17 get some graphs wrong from the second call on.
                 options.enable_mem_pattern = runtimes.release_numbers(self._module.__version__) >= (1, 19)
-                session = self._module.InferenceSession(self._read(), options, ["CPUExecutionProvider"])
-                session._model_bytes = None  # kept only for changing providers, and as large as the model
+                source = self._source
+                with (
+                    nullcontext(source)
+                    if isinstance(source, bytes)
+                    else source[0].located(source[1]) as model
+                ):
+                    session = self._module.InferenceSession(model, options, ["CPUExecutionProvider"])
                 self._sessions[threads] = session, [output.name for output in session.get_outputs()]
 
     def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
@@ -169,11 +177,10 @@ class _Onnx(Interpreter):
         return self._sessions[threads]
 
 
-def open_interpreter(runtime: str, content: bytes | Callable[[], bytes], threads: int) -> Interpreter:
-    """`content` is a model file, or a function that reads it, so that it need not stay in memory."""
+def open_interpreter(runtime: str, source: Source, threads: int) -> Interpreter:
     if runtime == runtimes.TFLITE_RUNTIME and not np.__version__.startswith("1."):
         raise AttnError(
             f"tflite-runtime needs numpy 1.x and found {np.__version__}. Run `pip install 'numpy<2'`."
         )
     kind = _Onnx if runtime == runtimes.ONNXRUNTIME else _TFLite
-    return kind(runtime, content if callable(content) else lambda: content, threads)
+    return kind(runtime, source, threads)

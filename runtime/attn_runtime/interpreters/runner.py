@@ -7,7 +7,7 @@ import math
 import os
 import weakref
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,9 +52,7 @@ class Runner:
         _RUNNERS.add(self)
 
     def _open(self) -> Interpreter:
-        interpreter = open_interpreter(
-            self.runtime, partial(self.bundle.read, self.variant.file), self.threads
-        )
+        interpreter = open_interpreter(self.runtime, (self.bundle, self.variant.file), self.threads)
         first = self.signature.graphs[0]
         if not self.signature.only_streams:
             interpreter.prepare(self._graph_name(first), self._threads_for(first))
