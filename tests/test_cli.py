@@ -27,7 +27,13 @@ def light_cli(*words, **keywords):
 def test_the_main_job_is_quiet_and_says_what_to_do_next(tmp_path, format):
     process = cli(format, "--int8", cwd=tmp_path)
     assert process.returncode == 0
-    assert process.stderr.splitlines() == ["Reading the source", "Planning int8", "Converting", "Verifying"]
+    assert process.stderr.splitlines() == [
+        "Reading the source",
+        "Calibrating",
+        "Planning int8",
+        "Converting",
+        "Verifying",
+    ]
     for phrase in (
         "untrained",
         "PASS",

@@ -13,7 +13,7 @@ import attn_runtime
 from attn_export.options import Options
 from attn_export.planning.calibration import observe
 from attn_export.planning.planner import draft_plan, make_plan, recipes_for
-from attn_export.sites.kinds import recurrent
+from attn_export.sites import dialect
 from attn_export.sites.survey import take_survey
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
@@ -59,7 +59,7 @@ def test_rewritten_layers_are_exact_in_float32(deploy, name):
 
 
 def test_a_long_recurrence_is_a_loop(deploy, format, monkeypatch):
-    monkeypatch.setattr(recurrent, "MAX_UNROLLED_STEPS", 4)
+    monkeypatch.setattr(dialect, "MAX_UNROLLED_STEPS", 4)
     model, x = MODELS["recurrent"]()
     assert worst_sample(model, deploy(model, format=format, precision="int8"), x[:8]) > 27
 

@@ -14,6 +14,7 @@ from attn_export.data.speech.features import hears
 from attn_export.model.original import Original, TextItem
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
+from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.signature import Lengths, Role, TensorSpec
 from attn_runtime.bundle.task import Images, Text
 from attn_runtime.tasks import images
@@ -36,7 +37,8 @@ def synthetic_samples(
             if hears(original.task.preprocessor):
                 yield babble(original, graph, _sentences(), random)
                 continue
-            real_share = random.uniform(0.5, 1) if turn % 2 else 1.0
+            takes_padding = not isinstance(original.task, Generation)  # there id 0 is a token like any other
+            real_share = random.uniform(0.5, 1) if turn % 2 and takes_padding else 1.0
             sample = _from_prose(original, graph, random) or {
                 spec.name: _draw(original, spec, graph, (profile or {}).get(spec.name), calm, random)
                 for spec in signature.inputs

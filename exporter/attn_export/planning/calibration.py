@@ -22,8 +22,9 @@ from attn_export.sites.site import Observer
 from attn_export.sites.survey import Survey
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.generation import Generation
+from attn_runtime.bundle.transcription import Transcription
 
-OWN_TOKENS, PASSAGE_TOKENS = 2048, 128
+OWN_TOKENS, PASSAGE_TOKENS, OWN_CLIPS = 2048, 128, 6
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def _own_samples(original: Original, seed: int) -> list[Arrays]:
     signature = original.signature
     if original.uniform_inputs:  # the example defines its own inputs
         return list(islice(synthetic_samples(original, seed), -(-OWN_TOKENS // signature.lengths[-1])))
+    if isinstance(original.task, Transcription):  # a made-up voice shows the loud channels too
+        return list(islice(synthetic_samples(original, seed), OWN_CLIPS))
     if not isinstance(original.task, Generation):
         return []
     # Any tokens show a language model's loud channels. Low ids are the frequent ones, so more are drawn.

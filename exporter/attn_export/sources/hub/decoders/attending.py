@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
+from attn_export.model.scores import join_heads
+from attn_export.sources.hub.decoders.rotary import Angles, rotated
 from attn_runtime.arrays import Array
 
 PENALTY = -1e30
@@ -18,18 +20,17 @@ def _future(length: int) -> Array:
     return np.triu(np.full((length, length), PENALTY, np.float32), 1)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, heads: int, key_heads: int) -> Tensor:
-    """[batch, length, heads * depth], from a query of that shape that is already divided by sqrt(depth).
+def causal_attention(joined: Tensor, heads: int, key_heads: int, angles: Angles | None = None) -> Tensor:
+    """[batch, length, heads * depth], from Q, K and V side by side. Q is already divided by sqrt(depth).
 
-    The key and the value are [batch, length, key_heads * depth]. Each of their heads serves a run of the
-    query's, and is not repeated for them.
+    Each head of K and V serves a run of Q's, and is not repeated for them. In a step every operation costs
+    about the same, whatever its size, so all heads are transposed, and turned, at once.
     """
-    batch, length, width = query.shape
-    depth = width // heads
-    grouped = tf.reshape(query, [batch, length, key_heads, heads // key_heads, depth])
-    keys, values = (
-        tf.transpose(tf.reshape(one, [batch, length, key_heads, depth]), [0, 2, 1, 3]) for one in (key, value)
-    )
-    scores = tf.einsum("bkgtd,bksd->bkgts", tf.transpose(grouped, [0, 2, 3, 1, 4]), keys)
-    attended = tf.einsum("bkgts,bksd->bkgtd", tf.nn.softmax(scores + _future(length)), values)
-    return tf.reshape(tf.transpose(attended, [0, 3, 1, 2, 4]), [batch, length, width])
+    batch, length, width = joined.shape
+    count = heads + 2 * key_heads
+    split = tf.transpose(tf.reshape(joined, [batch, length, count, width // count]), [0, 2, 1, 3])
+    turned = split if angles is None else rotated(split[:, : heads + key_heads], angles)
+    grouped = tf.reshape(turned[:, :heads], [batch, key_heads, heads // key_heads, length, -1])
+    scores = tf.einsum("bkgtd,bksd->bkgts", grouped, turned[:, heads : heads + key_heads])
+    attended = tf.einsum("bkgts,bksd->bkgtd", tf.nn.softmax(scores + _future(length)), split[:, -key_heads:])
+    return join_heads(tf.reshape(attended, [batch, heads, length, -1]))

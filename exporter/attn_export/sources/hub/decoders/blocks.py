@@ -15,7 +15,7 @@ from attn_export.model.self_attention import fill_dense
 from attn_export.quantize.weights import Linear
 from attn_export.sources.hub.checkpoint import Checkpoint
 from attn_export.sources.hub.decoders.attending import causal_attention
-from attn_export.sources.hub.decoders.rotary import Angles, rotated
+from attn_export.sources.hub.decoders.rotary import Angles
 from attn_runtime.arrays import Array
 
 _HEAD = "lm_head.weight"
@@ -81,10 +81,9 @@ class DecoderBlock(keras.layers.Layer):
         super().__init__(name=f"block{index}")
         weights, sizes = decoder.block(index), decoder.sizes
         self.heads, self.key_heads = sizes.heads, sizes.key_heads
-        self.query_width, self.key_width = sizes.heads * sizes.depth, sizes.key_heads * sizes.depth
         self.gate = keras.activations.get(decoder.activation) if decoder.is_gated else None
         scale = np.ones(weights.qkv.outputs, np.float32)
-        scale[: self.query_width] = sizes.depth**-0.5
+        scale[: sizes.heads * sizes.depth] = sizes.depth**-0.5
         self.norm1, self.norm2 = weights.norms
         self.qkv = _dense("qkv", Linear(weights.qkv.kernel * scale, weights.qkv.bias * scale))
         self.out = _dense("out", weights.out)
@@ -93,13 +92,7 @@ class DecoderBlock(keras.layers.Layer):
         self.built = True
 
     def call(self, x: Tensor, angles: Angles | None = None) -> Tensor:
-        joined, widths = self.qkv(self.norm1(x)), [self.query_width, self.key_width]
-        if angles is None:
-            query, key, value = tf.split(joined, [*widths, self.key_width], -1)
-        else:
-            turning, value = tf.split(joined, [sum(widths), self.key_width], -1)
-            query, key = tf.split(rotated(turning, angles), widths, -1)
-        x += self.out(causal_attention(query, key, value, self.heads, self.key_heads))
+        x += self.out(causal_attention(self.qkv(self.norm1(x)), self.heads, self.key_heads, angles))
         hidden = self.up(self.norm2(x))
         if self.gate:
             gate, passed = tf.split(hidden, 2, -1)

@@ -51,15 +51,12 @@ def _settings(checkpoint: Checkpoint) -> tuple[str, dict[str, float]]:
 
 def angles_for(frequencies: Array, length: int) -> Angles:
     # In float32, as in training: late positions' angles are off by more than the export's own error.
-    angles = np.arange(length, dtype=np.float32)[:, None, None] * frequencies.astype(np.float32)
+    angles = np.arange(length, dtype=np.float32)[:, None] * frequencies.astype(np.float32)
     cosines, sines = np.cos(angles), np.sin(angles)
-    return tf.constant(np.dstack([cosines, cosines])), tf.constant(np.dstack([-sines, sines]))
+    return tf.constant(np.hstack([cosines, cosines])), tf.constant(np.hstack([-sines, sines]))
 
 
-def rotated(x: Tensor, angles: Angles) -> Tensor:
-    """Turn every head of [batch, length, heads * depth]."""
-    cosines, sines = angles
-    depth = cosines.shape[-1]
-    heads = tf.reshape(x, [*x.shape[:2], x.shape[2] // depth, depth])
-    first, second = tf.split(heads, 2, -1)
-    return tf.reshape(heads * cosines + tf.concat([second, first], -1) * sines, x.shape)
+def rotated(heads: Tensor, angles: Angles) -> Tensor:
+    """Turn every head of [batch, heads, length, depth]."""
+    (cosines, sines), (first, second) = angles, tf.split(heads, 2, -1)
+    return heads * cosines + tf.concat([second, first], -1) * sines

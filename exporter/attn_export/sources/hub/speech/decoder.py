@@ -63,8 +63,7 @@ class DecoderBlock(keras.layers.Layer):
         return self._by_head(keys), self._by_head(values)
 
     def call(self, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        query, key, value = tf.split(self.qkv(self.norm1(x)), 3, -1)
-        x += self.out(causal_attention(query, key, value, self.heads, self.heads))
+        x += self.out(causal_attention(self.qkv(self.norm1(x)), self.heads, self.heads))
         scores = tf.einsum("bhtd,bhsd->bhts", self._by_head(self.cross_q(self.norm2(x))), keys)
         attended = tf.einsum("bhts,bhsd->bhtd", tf.nn.softmax(scores), values)
         x += self.cross_out(tf.reshape(tf.transpose(attended, [0, 2, 1, 3]), x.shape))
