@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -30,13 +31,12 @@ class Memory:
     """
 
     def __init__(self, step: Signature, given: Arrays, places: int) -> None:
-        specs, lengths = {spec.name: spec for spec in step.inputs}, (0, places)
-        self.given, self.places, self._states = given, places, step.state
-        self.arrays = {
-            state.input: np.zeros(step.shape(specs[state.input], 1, lengths), np.float32)
-            for state in step.state
-        }
+        names = {state.input for state in step.state}
+        self._step, self._specs = step, [spec for spec in step.inputs if spec.name in names]
+        self.given, self.places = given, places
+        self.arrays: Arrays = {}
         self.lent: Views | None = None
+        self._move(places)
 
     def lend(self, views: Views) -> None:
         for name, array in (self.given | self.arrays).items():
@@ -45,29 +45,28 @@ class Memory:
 
     def take_back(self) -> None:
         if self.lent is not None:
-            self.arrays = {state.input: self.lent[state.input]().copy() for state in self._states}
-            self.lent = None
+            self._move(self.places)
 
     def _state(self, name: str) -> Array:
         return self.arrays[name] if self.lent is None else self.lent[name]()
 
-    def _grow(self, places: int) -> None:
-        grown = {}
-        for state in self._states:
-            old = self._state(state.input)
-            if state.axis == CACHE:
-                grown[state.input] = new = np.empty((*old.shape[:2], places, old.shape[3]), np.float32)
-                new[:, :, : self.places], new[:, :, self.places :] = old, 0
-            else:
-                grown[state.input] = old.copy()
-        self.arrays, self.lent, self.places = grown, None, places
+    def _move(self, places: int) -> None:
+        """Into arrays of its own, with that many places. They are one block, which is quicker to get."""
+        shapes = [self._step.shape(spec, 1, (0, places)) for spec in self._specs]
+        sizes = [math.prod(shape) for shape in shapes]
+        parts = np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))
+        arrays = {spec.name: part.reshape(shape) for spec, part, shape in zip(self._specs, parts, shapes)}
+        for name in arrays if self.arrays or self.lent else ():
+            old = self._state(name)
+            arrays[name][tuple(map(slice, old.shape))] = old
+        self.arrays, self.lent, self.places = arrays, None, places
 
     def write(self, outputs: Views, update: Update) -> None:
         place, count, places = update
         if places != self.places:
-            self._grow(places)
+            self._move(places)
         rows = np.s_[:, :, place : place + count]
-        for state in self._states:
+        for state in self._step.state:
             new = outputs[state.update]()
             if state.axis == CACHE:
                 self._state(state.input)[rows] = new if new.shape[2] == count else new[:, :, :count]

@@ -19,7 +19,7 @@ from attn_runtime.errors import AttnError
 from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW_DISTANCES, POSITIONS, START, STEP
 
-FEW_PLACES, SPARE_SHARE = 32, 16  # a cache grows by that many places, or by that part of its size
+FEW_PLACES, SPARE_SHARE = 32, 8  # a cache grows by that many places, or by that part of its size
 FREE_CHUNK = 128  # positions at once; more gain little, as their scores grow with its square
 PADDED_SHARE = 6  # a static chunk takes about as long as this part of its positions take one by one
 
