@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 from attn_export.bundle.assembly import assemble
@@ -32,6 +33,7 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
         survey = take_survey(original)
         if options.stream or original.signature.only_streams:
             survey = with_stream(survey, draft_plan(survey, {}))
+            gc.collect()  # traced graphs are cycles, and these hold a copy of the weights
         origin = origin_of(source, options, original)
         destination = destination_for(options, origin, original)
         calibration = calibrate(survey, data, options, progress)

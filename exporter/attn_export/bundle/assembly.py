@@ -9,6 +9,7 @@ from attn_export.boards.checker import checker_bytes
 from attn_export.bundle.draft import Candidate, Draft
 from attn_export.bundle.stored import choices_of_samples, stored_cases
 from attn_export.bundle.verification import replay, roles_of
+from attn_export.data.cases import beginnings
 from attn_export.planning.diagnostics import attention_maps, site_errors
 from attn_export.quantize.plan import Plan
 from attn_runtime import inputs
@@ -62,9 +63,8 @@ def assemble(draft: Draft, files: Sequence[Candidate]) -> dict[str, bytes]:
     variants = [replace(one.variant, file=draft.file_name(files, one)) for one in files]
     maps: Arrays = {}
     if isinstance(default.plan, Plan):
-        errors = site_errors(
-            draft.survey, draft.unrounded, default.recipe, default.plan, draft.split.held_out[0]
-        )
+        (sample,) = beginnings(draft.split.held_out[:1], draft.original.signature)
+        errors = site_errors(draft.survey, draft.unrounded, default.recipe, default.plan, sample)
         variants[0] = replace(variants[0], site_snr=errors)
         # Attention maps could give a sample away, so they show a stored one.
         maps = attention_maps(draft.survey, default.plan, inputs.take_rows(recorded[vectors.INPUT][0], [0]))

@@ -8,11 +8,10 @@ from itertools import islice
 import numpy as np
 
 from attn_export.bundle.draft import Draft
-from attn_export.data.cases import MANY_GRAPHS, MIN_ROWS, cases_of, for_every_graph
+from attn_export.data.cases import MANY_GRAPHS, MIN_ROWS, beginnings, cases_of, for_every_graph
 from attn_export.data.profile import power_of_two_below, profile_of
 from attn_export.data.split import MADE_UP
 from attn_export.data.synthetic import synthetic_samples
-from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Lengths, Role, Signature
 from attn_runtime.interpreters.ranges import row_peaks
@@ -20,7 +19,6 @@ from attn_runtime.verify.parity import Case
 
 ROWS, DISCRETE_ROWS = 8, 32  # for each graph; a label says less than a vector does
 INPUT_BYTES, OUTPUT_VALUES = 512 << 10, 64 << 10
-DECODED_TOKENS = 144  # past the first size of the cache
 CALMS = (1.0, 0.5, 0.125)
 LOUDER, QUIETER = 4, 16  # how far beyond the data's levels fp16 arithmetic is proved
 
@@ -71,10 +69,8 @@ def _spanning(samples: Sequence[Arrays], levels: Levels) -> list[Arrays]:
 
 def stored_cases(draft: Draft, samples: Sequence[Arrays], levels: Levels) -> list[Case]:
     signature = draft.original.signature
-    if signature.only_streams:  # each kept position is a whole vocabulary, and a Pi has to step through all
-        short = (DECODED_TOKENS,)
-        samples = [inputs.trim(signature, signature.inputs, one, short) for one in samples[:MIN_ROWS]]
-    values = OUTPUT_VALUES * min(len(draft.original.signature.graphs), MANY_GRAPHS // 2)
+    samples = beginnings(samples[: MIN_ROWS if signature.only_streams else None], signature)
+    values = OUTPUT_VALUES * min(len(signature.graphs), MANY_GRAPHS // 2)
     return cases_of(_spanning(samples, levels), draft.original, values)
 
 

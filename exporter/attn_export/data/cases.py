@@ -18,6 +18,7 @@ from attn_runtime.verify.parity import GRAPH_SAMPLES, Case
 
 MIN_ROWS = 2  # with fewer, an output that ignores its input could pass
 MANY_GRAPHS = 8
+DECODED_TOKENS = 144  # past the cache's first static size
 JUDGED_VALUES = 8 << 20  # of each output; more would add memory and no certainty
 
 
@@ -47,6 +48,13 @@ def for_every_graph(samples: Sequence[Arrays], signature: Signature) -> list[Arr
         short = tuple(axis.lengths[0] - (axis.lengths[0] + 2) // 4 * axis.pads for axis in signature.axes)
         added += [_resized(signature, one, short) for one in islice(donors, MIN_ROWS)]
     return [*samples, *added]
+
+
+def beginnings(samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:
+    """For a decoder, the start of each: every position is a whole vocabulary, and a step to run."""
+    if not signature.only_streams:
+        return list(samples)
+    return [inputs.trim(signature, signature.inputs, one, (DECODED_TOKENS,)) for one in samples]
 
 
 def _thinned(outputs: Arrays, values: int) -> Arrays:

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-from attn_export.data.cases import cases_of
+from attn_export.data.cases import beginnings, cases_of
 from attn_export.data.samples import in_batches
+from attn_export.planning.diagnostics import one_rounded
 from attn_export.planning.integer import plan_layer
-from attn_export.planning.planner import make_plan
+from attn_export.planning.planner import EXACT_PASSES, make_plan
 from attn_export.planning.recipe import CAREFUL_PRICE, Recipe
 from attn_export.progress import Progress
 from attn_export.quantize.integer_layer import IntegerLayer
@@ -38,7 +39,7 @@ def attempts(
 
     @cache
     def cases(count: int) -> list[Case]:
-        return cases_of(tuning[:count], original)
+        return cases_of(beginnings(tuning[:count], original.signature), original)
 
     def headroom_of(plan: Plan, count: int) -> float:
         forward = survey.lowered(plan, Dialect())
@@ -58,8 +59,10 @@ def attempts(
     def headroom(kept: tuple[str, ...]) -> float:
         return headroom_of(make_plan(draft, replace(recipe, float_sites=kept)), len(tuning))
 
+    # Planning again for each would take hours on a language model.
+    exact = make_plan(draft, recipe, EXACT_PASSES)
     alone = {
-        name: headroom(tuple(other for other in names if other != name))
+        name: headroom_of(one_rounded(exact, first, name), len(tuning))
         for name in progress.over(names, "Ranking layers by the error that each causes")
     }
     ranked = tuple(sorted(names, key=alone.__getitem__))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,20 +33,22 @@ def _apart(plan: Plan) -> Plan:
     return plan.updated({name: replace(one, is_folded=False) for name, one in plan.projections.items()})
 
 
-def _one_rounded(exact: Plan, plan: Plan, site: Site) -> Iterator[tuple[str, Plan]]:
-    for name in site.names:
-        projection = plan.projections.get(name)
-        yield name, exact.updated({name: projection}) if projection else exact | Plan(tables=plan.tables)
+def one_rounded(exact: Plan, plan: Plan, name: str) -> Plan:
+    """`exact`, which is `plan` before rounding, with one projection or table as `plan` has it."""
+    if name in plan.tables:
+        return exact | Plan(tables={name: plan.tables[name]})
+    return exact.updated({name: replace(plan.projections[name], is_folded=False)})
 
 
 def site_errors(survey: Survey, draft: Plan, recipe: Recipe, plan: Plan, sample: Arrays) -> dict[str, float]:
     """The SNR of each site's layer, with that site alone rounded."""
     original, exact, found = survey.original, make_plan(draft, recipe, EXACT_PASSES), {}
-    mask, apart = sample.get(original.signature.mask or ""), _apart(plan)
+    mask = sample.get(original.signature.mask or "")
 
     def measure(site: Site, *args: Any, **kwargs: Any) -> None:
         expected = real_rows(site.output(exact, *args, **kwargs), mask)
-        for name, mixed in _one_rounded(exact, apart, site):
+        for name in site.names:
+            mixed = one_rounded(exact, plan, name)
             found[name] = _snr(expected, real_rows(site.output(mixed, *args, **kwargs), mask))
 
     with observed((site.layer, partial(measure, site)) for site in survey.sites if site.names):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,6 +18,12 @@ OFFSET_SHARE = 0.1  # likewise for an offset that all channels share
 MAX_MEAN_SHARE = 0.5  # of the total variance
 SAMPLE_TOKENS = 384
 MIN_TOKENS = 32  # statistics of fewer can be worse than none
+
+
+@lru_cache(maxsize=8)
+def _identity(channels: int) -> Array:
+    """Shared, as a model has hundreds of inputs of a few widths."""
+    return np.broadcast_to(np.eye(channels, dtype=np.float32), (channels, channels))  # and so read-only
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Moments:
 
     @classmethod
     def unknown(cls, channels: int) -> Moments:
-        return cls(np.zeros(channels, np.float32), np.eye(channels, dtype=np.float32), is_measured=False)
+        return cls(np.zeros(channels, np.float32), _identity(channels), is_measured=False)
 
     @property
     def trusted_mean(self) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any, Optional, Protocol
 
@@ -12,10 +12,11 @@ import numpy as np
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
+from attn_runtime.interpreters import workers
 from attn_runtime.interpreters.runner import Runner
 
 IMAGES_AT_ONCE = 16  # prepared images are large
-Progress = Optional[Callable[[int], object]]
+Progress = Optional[workers.Progress]
 
 
 class Encoder(Protocol):

@@ -36,16 +36,16 @@ def _conditioned(plan: Plan, name: str, recipe: Recipe) -> Projection:
     if plain.window:  # TFLite's convolution has a scale for each row, and onnxruntime's for the whole tensor
         return replace(plain, one_scale=can_share and (wiring.rows == 1 or not recipe.symmetric))
     can_share = can_share and recipe.symmetric and wiring.rows == 1
-    is_free = can_share and name in wiring.one_token
+    costs_nothing = can_share and name in wiring.one_token
     forms = [_fullest(plain, recipe)]
     sample = plain.moments.sample  # a few tokens would flatter a form that was fitted to them
     # The simulation does not see what a form does to a table's own rows.
     if sample is None or len(sample.weights) < SAMPLE_TOKENS or not recipe.time_price or plain.is_table:
-        return replace(forms[0], one_scale=is_free)
+        return replace(forms[0], one_scale=costs_nothing)
     forms += [] if plain.is_balanced else [smoothed(plain, False), plain]
 
-    forms += [replace(form, one_scale=True) for form in forms if can_share and not is_free]
-    noises = [noise(plain, form, recipe.symmetric and not is_free) for form in forms]
+    forms += [replace(form, one_scale=True) for form in forms if can_share and not costs_nothing]
+    noises = [noise(plain, form, recipe.symmetric and not costs_nothing) for form in forms]
     # A typical token's output: a few huge ones would make any error look small.
     signal = float(np.median(np.square(sample.deviations @ plain.kernel).sum(1))) or 1.0
 
@@ -58,10 +58,10 @@ def _conditioned(plan: Plan, name: str, recipe: Recipe) -> Projection:
     # However much time it would save, no form may be much worse than the one that needs no data.
     loss = MAX_LOSS_BEHIND_NORM_DB if wiring.feeder.get(name) in plan.norms else MAX_LOSS_DB
     blind = replace(plain, moments=Moments.unknown(len(plain.kernel)))
-    most = noise(plain, _fullest(blind, recipe), recipe.symmetric and not is_free) * 10 ** (loss / 10)
+    most = noise(plain, _fullest(blind, recipe), recipe.symmetric and not costs_nothing) * 10 ** (loss / 10)
     close = (index for index, one in enumerate(noises) if one <= max(most, min(noises)))
     best = forms[min(close, key=score)]
-    return replace(best, one_scale=True) if is_free else best
+    return replace(best, one_scale=True) if costs_nothing else best
 
 
 def condition(plan: Plan, recipe: Recipe) -> Plan:

@@ -91,8 +91,8 @@ class DecoderBlock(keras.layers.Layer):
         self.down = _dense("down", weights.down)
         self.built = True
 
-    def call(self, x: Tensor, angles: Angles | None = None) -> Tensor:
-        x += self.out(causal_attention(self.qkv(self.norm1(x)), self.heads, self.key_heads, angles))
+    def call(self, x: Tensor, future: Tensor, angles: Angles | None = None) -> Tensor:
+        x += self.out(causal_attention(self.qkv(self.norm1(x)), self.heads, self.key_heads, future, angles))
         hidden = self.up(self.norm2(x))
         if self.gate:
             gate, passed = tf.split(hidden, 2, -1)

@@ -13,6 +13,7 @@ from attn_export.sources.hub import text
 from attn_export.sources.hub.blocks import Parts
 from attn_export.sources.hub.checkpoint import Checkpoint
 from attn_export.sources.hub.decoders import gpt2, llama
+from attn_export.sources.hub.decoders.attending import future_mask
 from attn_export.sources.hub.decoders.blocks import Decoder, DecoderBlock, Sizes
 from attn_export.sources.hub.decoders.rotary import angles_for
 from attn_export.sources.hub.decoders.writing import generation_of, prompts_of, unapplied_settings
@@ -55,8 +56,9 @@ def whole_decoder(checkpoint: Checkpoint, options: Options) -> Original:
         if positions is not None:
             x += positions[:length]
         angles = None if frequencies is None else angles_for(frequencies, length)
+        future = future_mask(length)
         for block in blocks:
-            x = block(x, angles)
+            x = block(x, future, angles)
         return {LOGITS: table(final_norm(before_logits(x)), reverse=True)}
 
     no_text = "The checkpoint has no tokenizer.json, so the bundle takes ids only, and cannot `generate`."

@@ -15,7 +15,7 @@ from attn_export.options import require_divisible
 from attn_export.quantize.weights import Linear
 from attn_export.sources.hub.blocks import Stack, activation, dense, filled, norm
 from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.sources.hub.decoders.attending import causal_attention
+from attn_export.sources.hub.decoders.attending import causal_attention, future_mask
 
 Heard = tuple[Tensor, Tensor]  # a block's keys and values of the audio
 
@@ -62,8 +62,8 @@ class DecoderBlock(keras.layers.Layer):
         keys, values = tf.split(self.cross_kv(encoded), 2, -1)
         return self._by_head(keys), self._by_head(values)
 
-    def call(self, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        x += self.out(causal_attention(self.qkv(self.norm1(x)), self.heads, self.heads))
+    def call(self, x: Tensor, future: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        x += self.out(causal_attention(self.qkv(self.norm1(x)), self.heads, self.heads, future))
         scores = tf.einsum("bhtd,bhsd->bhts", self._by_head(self.cross_q(self.norm2(x))), keys)
         attended = tf.einsum("bhts,bhsd->bhtd", tf.nn.softmax(scores), values)
         x += self.cross_out(tf.reshape(tf.transpose(attended, [0, 2, 1, 3]), x.shape))
@@ -99,8 +99,9 @@ class Decoder:
 
     def hidden(self, ids: Tensor, heard: list[Heard]) -> Tensor:
         x = self.tokens(ids) + self.positions[: ids.shape[1]]
+        future = future_mask(ids.shape[1])
         for block, (keys, values) in zip(self.blocks, heard, strict=True):
-            x = block(x, keys, values)
+            x = block(x, future, keys, values)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
