@@ -47,7 +47,7 @@ def _readings(count: int, seed: int) -> Array:
     )
 
 
-class _Positions(layers.Layer):
+class Positions(layers.Layer):
     def __init__(self) -> None:
         super().__init__()
         self.table = layers.Embedding(CONTEXT, WIDTH)
@@ -63,11 +63,11 @@ class _Forecaster(Workload):
         """Briefly trained to predict the next reading."""
         keras.utils.set_random_seed(0)
         given = keras.Input((CONTEXT, CHANNELS), name="x")
-        x = _Positions()(layers.Dense(WIDTH)(given))
+        x = Positions()(layers.Dense(WIDTH)(given))
         for _ in range(BLOCKS):
             normal = layers.LayerNormalization()(x)
             x += layers.MultiHeadAttention(HEADS, WIDTH // HEADS)(normal, normal, use_causal_mask=True)
-            x += layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, "gelu")(layers.LayerNormalization()(x)))
+            x += layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, "relu")(layers.LayerNormalization()(x)))
         model = keras.Model(given, layers.Dense(CHANNELS, name="next")(layers.LayerNormalization()(x)))
         model.compile(keras.optimizers.Adam(3e-4), "mse")
         waves = _readings(240, 0)

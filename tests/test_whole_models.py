@@ -205,3 +205,18 @@ def test_accuracy_is_traded_for_speed_only_where_there_is_some_to_spare(deploy):
     model, x = built((16, 64), lambda x: layers.Dense(64)(layers.Dense(64)(x))), normal(40, 16, 64)
     roomy, tight = (deploy(model, precision="int8", calibration=x, min_snr=least) for least in (25, 35))
     assert roomy.variant.recipe["time_price"] > tight.variant.recipe["time_price"]
+
+
+class _Shifted(keras.layers.Layer):
+    def build(self, shape):
+        self.shift = self.add_weight(shape[1:])
+
+    def call(self, x):
+        return x + self.shift
+
+
+def test_a_class_whose_name_starts_with_an_underscore(deploy):
+    x, given = keras.Input((8, 16)), np.random.default_rng(0).normal(size=(2, 8, 16)).astype(np.float32)
+    model = keras.Model(x, _Shifted()(_Shifted()(x)))
+    (output,) = deploy(model).run(given).values()
+    np.testing.assert_allclose(output, model(given), atol=1e-6)

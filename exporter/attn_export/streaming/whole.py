@@ -57,24 +57,23 @@ class Whole:
         self.inputs = self.recording.inputs
         self.outputs = {name: self.recording.outputs[name] for name in results}
 
+        sources = [one.op for one in self.inputs.values()]
+        # Both are sets, in the graph's order.
+        self.streamed = dict.fromkeys(one for one in sources if one in self.marking.sequences)
+        self.given = dict.fromkeys(one for one in sources if one not in self.streamed)
         needed = set(ancestors(self.outputs.values(), lambda tensor: tensor.op.type not in _OF_SHAPE))
-        self.streamed: dict[Any, None] = dict.fromkeys(self.marking.sequences)  # in the graph's order
-        self.given: dict[Any, None] = {
-            one.op: None for one in self.inputs.values() if one.op not in self.streamed
-        }
+        needed -= set(sources)
         constant = []
         for operation in self.recording.graph.get_operations():
-            if operation.type in _OF_SHAPE or (
-                operation in needed and operation not in self.streamed | self.given
-            ):
-                reads = [] if operation.type in _OF_SHAPE else [tensor.op for tensor in operation.inputs]
-                kind = next(
-                    (kind for kind in (self.streamed, self.given) if any(map(kind.__contains__, reads))), None
-                )
-                if kind is None:
-                    constant.append(operation)
-                else:
-                    kind[operation] = None
+            reads = [tensor.op for tensor in operation.inputs] if operation in needed else []
+            if operation.type in _OF_SHAPE and not operation.inputs[0].shape.is_fully_defined():
+                raise self.refusal(operation, "a shape in it depends on the input's values")
+            if any(one in self.streamed for one in reads):
+                self.streamed[operation] = None
+            elif any(one in self.given for one in reads):
+                self.given[operation] = None
+            elif operation in needed or operation.type in _OF_SHAPE:
+                constant.append(operation)
         self.constants = self._evaluated(constant)
 
     def refusal(self, operation: Any, reason: str) -> LayerError:
@@ -107,11 +106,7 @@ class Whole:
                     outputs = [captured[operation]]
                 elif operation.type in _OF_SHAPE:
                     shape, dtype = operation.inputs[0].shape, operation.outputs[0].dtype.as_numpy_dtype
-                    outputs = (
-                        [_OF_SHAPE[operation.type](shape.as_list(), dtype)]
-                        if shape.is_fully_defined()
-                        else []
-                    )
+                    outputs = [_OF_SHAPE[operation.type](shape.as_list(), dtype)]
                 elif operation.type == "ResourceGather":
                     outputs = redo(operation, [made[one.ref()] for one in operation.inputs])
                 else:

@@ -4,39 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
-from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Manifest
 from attn_runtime.bundle.signature import Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.memory import Memory, Update
-from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW_DISTANCES, POSITIONS, START, STEP
-
-FEW_PLACES, SPARE_SHARE = 32, 8  # a cache grows by that many places, or by that part of its size
-FREE_CHUNK = 128  # positions at once; more gain little, as their scores grow with its square
-PADDED_SHARE = 6  # a static chunk takes about as long as this part of its positions take one by one
-
-
-class Engine(Protocol):
-    bundle: Bundle
-
-    def resizes(self, entry: Signature) -> bool: ...
-
-    def call(
-        self,
-        entry: Signature,
-        graph: Lengths,
-        arrays: Arrays,
-        memory: Memory | None = None,
-        update: Update | None = None,
-    ) -> Arrays: ...
+from attn_runtime.streams.cursor import Cursor, Engine
+from attn_runtime.streams.names import CACHE, DISTANCES, POSITIONS, START, STEP
 
 
 def _as_the_user_sees(entry: Signature) -> Signature:
@@ -65,34 +45,32 @@ def _validated(signature: Signature, given: Any) -> tuple[Arrays, Lengths]:
     return arrays, lengths
 
 
+def piece(arrays: Arrays, start: int, stop: int) -> Arrays:
+    return {name: array[:, start:stop] for name, array in arrays.items()}
+
+
 class Stream:
     """Streams of one model share its weights and nothing else. `Model.stream` explains the arguments."""
 
+    position: int  # how many it has taken
+    limit: int | None  # how many it can; None if there is no end
+    outputs: Arrays  # those that depend only on the inputs that came whole
+
     def __init__(self, engine: Engine, given: Any = None, window: int | None = None) -> None:
         manifest = engine.bundle.manifest
-        step = manifest.entry(STEP)
+        step, self._start = manifest.entry(STEP), manifest.entry(START)
         if step is None:
             raise AttnError("this bundle cannot stream. Export a causal model with --stream (stream=True).")
-        self._engine, self._step, self._start, self._lock = (
-            engine,
-            step,
-            manifest.entry(START),
-            threading.Lock(),
-        )
-        self.signature = _as_the_user_sees(step)
-        self._reads = {spec.name for spec in step.inputs}
-        self._is_free, self._has_cache = engine.resizes(step), DISTANCES in self._reads
-        self._length = stream_length(manifest)
-        if window is not None and not (isinstance(window, Integral) and 2 <= window <= self._length):
+        length, reads = stream_length(manifest), {spec.name for spec in step.inputs}
+        if window is not None and not (isinstance(window, Integral) and 2 <= window <= length):
             raise AttnError(
-                f"window is {window!r}; expected a whole number from 2 to {self._length}, the model's length."
+                f"window is {window!r}; expected a whole number from 2 to {length}, the model's length."
             )
-        self._window = None if window is None or not self._reads & {POSITIONS, DISTANCES} else int(window)
-        self._room = self._window or self._length
-        #: How many positions it takes in all; None if there is no end.
-        self.limit = self._length if self._reads & {POSITIONS, DISTANCES} and window is None else None
-        #: The model's outputs that depend only on the inputs that came whole.
-        self.outputs: Arrays = {}
+        self._engine, self.signature, self._lock = engine, _as_the_user_sees(step), threading.Lock()
+        self._new_cursor = partial(Cursor, engine, step, length=length, room=int(window or length))
+        self._restart_at = int(window) if window and POSITIONS in reads else 0  # where its positions run out
+        self.limit = length if window is None and reads & {POSITIONS, DISTANCES} else None
+        self.outputs = {}
         self._given: Arrays = {}
         self.reset({} if given is None and self._start else given)
 
@@ -101,9 +79,8 @@ class Stream:
         with self._lock:
             if given is not None:
                 self._begin(given)
-            self.position = 0
-            self._recent: deque[Arrays] = deque(maxlen=(self._window or 0) // 2)
-            self._forget()
+            self.position, self._cursor = 0, self._new_cursor(self._given)
+            self._recent: deque[Arrays] = deque(maxlen=self._restart_at // 2)
 
     def _begin(self, given: Any) -> None:
         if self._start is None:
@@ -115,15 +92,6 @@ class Stream:
         made = self._engine.call(start, graph, {f"{START}/{name}": one for name, one in arrays.items()})
         self._given = {state.input: made[state.update] for state in start.state}
         self.outputs = {spec.name: made[f"{START}/{spec.name}"] for spec in seen.outputs}
-
-    def _forget(self) -> None:
-        self._memory = Memory(self._step, self._given, self._places(1, 0))
-        self._at = 0  # the position that the model sees
-
-    def _places(self, needed: int, spare: int) -> int:
-        if not self._has_cache:
-            return 0
-        return min(needed + spare, self._room) if self._is_free else self._step.axes[1].fitting(needed)
 
     def feed(self, given: Any) -> Arrays:
         """Take new positions, [1, n, ...] by name or as one bare array, and return their outputs."""
@@ -142,69 +110,27 @@ class Stream:
                     f"{self.limit}. Call reset(), open it with stream(window={self.limit}) to forget the "
                     "oldest positions, or export with a larger --seq-len."
                 )
-            parts = self._steps(arrays, count, every)
-            self.position += count
+            parts = list(deque(self._steps(arrays, count, every), maxlen=None if every else 1))
         if not every:
             return {name: array[:, -1:] for name, array in parts[-1].items()}
         return parts[0] if len(parts) == 1 else inputs.concatenate(parts, axis=1)
 
-    def _steps(self, arrays: Arrays, count: int, every: bool) -> list[Arrays]:
-        window, chunk = self._window, 1 if every and LAST in self._reads else self._step.lengths[-1]
-        chunk = FREE_CHUNK if chunk > 1 and self._is_free else chunk
-        restarts = window is not None and POSITIONS in self._reads
-        parts: list[Arrays] = []
+    def _steps(self, arrays: Arrays, count: int, every: bool) -> Iterator[Arrays]:
         done = 0
         while done < count:
-            if restarts and self._at == window:  # the positions have run out
-                recent = inputs.concatenate(list(self._recent), axis=1)
-                self._forget()
-                self._steps(recent, len(self._recent), every=False)
-            size = min(count - done, chunk, max(window - self._at, 1) if window else chunk)
-            size = size if self._is_free or size * PADDED_SHARE > chunk else 1
-            new = (
-                arrays
-                if size == count
-                else {name: one[:, done : done + size] for name, one in arrays.items()}
-            )
-            if not every:
-                parts.clear()
-            parts.append(self._one_step(new, size, done + size == count))
-            if restarts:
-                self._recent += (
-                    {name: one[:, at : at + 1].copy() for name, one in new.items()} for at in range(size)
-                )
-            done += size
-        return parts
+            if self._cursor.position == self._restart_at > 0:
+                self._restart()
+            size = self._cursor.fitting(count - done, every)
+            new = arrays if size == count else piece(arrays, done, done + size)
+            made = self._cursor.step(new, size, done + size < count)
+            if self._restart_at:  # copies, as the caller may use its array again
+                self._recent += ({name: new[name][:, [at]] for name in new} for at in range(size))
+            self.position, done = self.position + size, done + size
+            yield {spec.name: made[f"{STEP}/{spec.name}"][:, :size] for spec in self.signature.outputs}
 
-    def _one_step(self, arrays: Arrays, count: int, is_last: bool) -> Arrays:
-        step, memory, at = self._step, self._memory, self._at
-        rows = count if self._is_free else step.axes[0].fitting(count)
-        arrays = arrays if rows == count else inputs.pad(self.signature, arrays, (rows,))
-        feed = {f"{STEP}/{name}": array for name, array in arrays.items()}
-        graph: Lengths = (rows,)
-        places, needed = memory.places, min(at + count, self._room)
-        if self._has_cache:
-            graph = (rows, places)
-            feed[DISTANCES], feed[NEW_DISTANCES] = self._distances(rows)
-            if needed > places:  # empty places cost time too, so there are spare ones only for single steps
-                places = self._places(
-                    needed, max(FEW_PLACES, needed // SPARE_SHARE) * (is_last or count == 1)
-                )
-        if POSITIONS in self._reads:
-            feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self._length - 1)[None]
-        if LAST in self._reads:
-            feed[LAST] = np.array([count - 1], np.int32)
-        made = self._engine.call(step, graph, feed, memory, Update(at % self._room, count, places))
-        self._at += count
-        return {spec.name: made[f"{STEP}/{spec.name}"][:, :count] for spec in self.signature.outputs}
-
-    def _distances(self, rows: int) -> tuple[Any, Any]:
-        """From each new position back to the cache's places, which are a ring, and to the new positions."""
-        at, room, none = self._at, self._room, np.int32(self._length)
-        ahead, places = (
-            np.arange(rows, dtype=np.int32)[None, :, None],
-            np.arange(self._memory.places, dtype=np.int32),
-        )
-        far = ahead + ((at - 1) % room - places) % room + 1
-        near = ahead - ahead[:, :, 0]
-        return np.where((places < min(at, room)) & (far < room), far, none), np.where(near < 0, none, near)
+    def _restart(self) -> None:
+        cursor, recent = self._new_cursor(self._given), inputs.concatenate(list(self._recent), axis=1)
+        while waiting := len(self._recent) - cursor.position:
+            size = cursor.fitting(waiting, every=False)
+            cursor.step(piece(recent, cursor.position, cursor.position + size), size, size < waiting)
+        self._cursor = cursor

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from attn_runtime.arrays import Arrays
-from attn_runtime.streams.session import Engine, Stream, sequence_inputs
+from attn_runtime.streams.cursor import Engine
+from attn_runtime.streams.session import Stream, sequence_inputs
 
 
 def opened_for(engine: Engine, row: Arrays) -> tuple[Stream, Arrays]:

@@ -12,6 +12,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.interpreters.runner import Runner
 from attn_runtime.streams.names import STEP
+from attn_runtime.streams.session import piece
 from attn_runtime.streams.whole import opened_for
 from attn_runtime.verify.measures import STREAMED, kept_tokens
 
@@ -30,10 +31,6 @@ def judged_signature(model: Runner) -> Signature:
     return replace(signature, outputs=(*signature.outputs, *again))
 
 
-def _piece(sequences: Arrays, start: int, stop: int) -> Arrays:
-    return {name: array[:, start:stop] for name, array in sequences.items()}
-
-
 def _streamed(model: Runner, row: Arrays, whole: Arrays) -> Arrays:
     """As far as the stream takes the row. From any padding that it refuses on, `whole` stands in."""
     stream, sequences = opened_for(model, row)
@@ -44,7 +41,7 @@ def _streamed(model: Runner, row: Arrays, whole: Arrays) -> Arrays:
     outputs = {spec.name: whole[spec.name].copy() for spec in stream.signature.outputs}
     for stop in (*takewhile(length.__gt__, accumulate(cycle(PIECES))), length):
         if (start := stream.position) < stop:
-            for name, array in stream.feed(_piece(sequences, start, stop)).items():
+            for name, array in stream.feed(piece(sequences, start, stop)).items():
                 outputs[name][:, start:stop] = array
     return {STREAMED + name: array for name, array in outputs.items()}
 
@@ -56,8 +53,8 @@ def _logits_at(model: Runner, row: Arrays, expected: Arrays) -> Arrays:
     logits = np.zeros((1, length, expected[spec.name].shape[2]), np.float32)
     for number, at in enumerate(kept_tokens(length, expected[spec.name].shape[1]).tolist()):
         if number % 2 and stream.position < at:
-            stream.advance(_piece(sequences, stream.position, at))
-        logits[:, at] = stream.advance(_piece(sequences, stream.position, at + 1))[spec.name][:, 0]
+            stream.advance(piece(sequences, stream.position, at))
+        logits[:, at] = stream.advance(piece(sequences, stream.position, at + 1))[spec.name][:, 0]
     return stream.outputs | {spec.name: logits}
 
 

@@ -17,6 +17,7 @@ from attn_export.formats.tflite.dialect import HalfDialect, TFLiteDialect
 from attn_export.formats.tflite.graph import Graph, append, serialize
 from attn_export.formats.tflite.lengths import fix_lengths
 from attn_export.model.original import Forward
+from attn_export.model.shadowing import overridden
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
@@ -68,8 +69,11 @@ def _run_converter(functions: list[Any]) -> bytes:
     holder.captured = [variable for function in concrete for variable in function.variables]
     converter = tf.lite.TFLiteConverter.from_concrete_functions(concrete, holder)
     converter.allow_custom_ops = True
+    # Nor are they if a variable's name starts with an underscore, as under a class called _Block.
+    plain_names = [(variable, {"_handle_name": "weights:0"}) for variable in holder.captured]
     try:
-        return converter.convert()
+        with overridden(plain_names):
+            return converter.convert()
     except Exception as error:  # the converter raises plain Exception subclasses of its own
         raise AttnError(f"the TFLite converter refused the model: {first_line(error)}.") from error
 
