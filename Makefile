@@ -23,6 +23,7 @@ test-slow test-zoo test-pi test-hub test-install test-browser: test-%: setup .ve
 
 examples: setup
 	$(BIN)/python examples/keras_classifier.py build/classifier
+	$(BIN)/python examples/sensor_stream.py build/sensor
 	$(BIN)/attn-export onnx sentence-transformers/all-MiniLM-L6-v2 --int8 --calibration examples/handbook.txt --out build/minilm
 	$(BIN)/python examples/semantic_search.py build/minilm examples/handbook.txt "my board will not start"
 

@@ -1,4 +1,4 @@
-"""Child process that runs language models: `race THREADS FILE...`, or `memory THREADS FILE`."""
+"""Child process that runs streams: `MODE THREADS FILE...`, where MODE is `race`, `memory` or `endless`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from attn_runtime.interpreters import runtimes
 from attn_runtime.model import load
 
 CONTEXT, CONTEXTS, WRITTEN, ROUNDS = 1024, (128, 512), 32, 7
+ENDLESS = 100_000
 FLASH = ", flash attention"
 
 
@@ -105,7 +106,22 @@ def _memory(name: str, threads: int) -> dict[str, float]:
     }
 
 
+def _growth_mb(bundle: str, threads: int) -> float:
+    """Of the peak, from a sliding stream's first steps to the rest."""
+    model = load(bundle, threads=threads)
+    (spec,), peaks = model.signature.inputs, []
+    _, window, channels = model.signature.shape(spec, 1, ())
+    stream = model.stream(window=window)
+    for count in (ENDLESS // 50, ENDLESS - ENDLESS // 50):
+        for reading in range(count):
+            stream.feed(np.sin(reading * np.arange(channels, dtype=np.float32))[None, None])
+        peaks.append(system.peak_memory())
+    return (peaks[1] - peaks[0]) / 1e6
+
+
 def main(mode: str, threads: str, *files: str) -> Any:
+    if mode == "endless":
+        return _growth_mb(files[0], int(threads))
     if mode == "memory":
         return _memory(files[0], int(threads))
     return _race([opened(file, int(threads)) for file in files])

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -20,7 +19,6 @@ from keras import layers, ops
 import attn_runtime
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle import vectors
-from attn_runtime.device import system
 from attn_runtime.interpreters.calling import open_interpreter
 from attn_runtime.interpreters.runtimes import FOR_FORMAT
 from attn_runtime.tasks.tokenizer import Tokenizer
@@ -33,7 +31,7 @@ from benchmarks.tables import Row
 from benchmarks.workloads import Workload
 
 CONTEXT, WIDTH, BLOCKS, HEADS, CHANNELS = 256, 256, 4, 4, 9
-ROUNDS, STEPS, ENDLESS = 15, 16, 100_000
+ROUNDS, STEPS = 15, 16
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES, PASSAGE_TOKENS, PROMPT_TOKENS = 4, 512, 128
 
@@ -85,16 +83,6 @@ def _timed(call: Callable[[], object], count: int) -> float:
     return 1e3 * (time.perf_counter() - began) / count
 
 
-def _growth_mb(model: attn_runtime.Model, x: Array) -> float:
-    stream, peaks = model.stream(window=CONTEXT), []
-    for count in (ENDLESS // 50, ENDLESS - ENDLESS // 50):
-        Path("/proc/self/clear_refs").write_text("5")
-        for at in range(count):
-            stream.feed(x[:, at % CONTEXT, None])
-        peaks.append(system.peak_memory())
-    return (peaks[1] - peaks[0]) / 1e6
-
-
 def _against_the_window(entry: Entry, peer: Entry, feeds: list[Array], expected: Array) -> Row:
     model = attn_runtime.load(entry.path, threads=1)
     interpreter, stream = open_interpreter(model.runtime, peer.path.read_bytes(), 1), model.stream()
@@ -126,9 +114,9 @@ def _against_the_window(entry: Entry, peer: Entry, feeds: list[Array], expected:
         "stock_window_ms": statistics.median(windows),
         "times_as_fast": statistics.median(windows) / statistics.median(steps),
         "snr_db": snrs[0],
-        "stock_snr_db": snrs[1],
+        "stock_SNR_dB": snrs[1],
         "sliding_step_ms": _timed(lambda: sliding.feed(x[:, :1]), 8 * CONTEXT),
-        "growth_mb_over_100000_steps": _growth_mb(model, x),
+        "growth_mb_over_100000_steps": _worker("endless", 1, str(entry.path)),
     }
 
 

@@ -23,7 +23,8 @@ from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import ENTRY
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
-MAX_STEP_GRAPHS = 2  # one for chunks and one for single positions; each packs the weights
+# Each loaded step packs the weights. Two, for chunks and for single positions, stay whatever their size.
+MIN_STEP_GRAPHS, STEP_GRAPH_BYTES = 2, 64 << 20
 
 Source = Union[bytes, tuple[Bundle, str]]  # a model file, or its place in a bundle
 
@@ -72,7 +73,11 @@ class _TFLite(Interpreter):
 
     def __init__(self, runtime: str, source: Source, threads: int) -> None:
         super().__init__(runtime, source, threads)
-        self._file = TFLiteFile(source if isinstance(source, bytes) else source[0].read(source[1]))
+        content = source if isinstance(source, bytes) else source[0].read(source[1])
+        self._file, self._most_steps = (
+            TFLiteFile(content),
+            max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // len(content)),
+        )
         self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
         # Tokens to wait for: a call for each core, or one call on all of them.
         self._turns: dict[bool, SimpleQueue[None]] = {True: SimpleQueue(), False: SimpleQueue()}
@@ -119,7 +124,7 @@ class _TFLite(Interpreter):
             loaded = self._steppers.setdefault(graph.entry.name, {})
             stepper = loaded.pop(graph.graph, None)
             if stepper is None:
-                for name in list(loaded)[: 1 - MAX_STEP_GRAPHS]:
+                for name in list(loaded)[: 1 - self._most_steps]:
                     loaded.pop(name).release()
                 updates = [state.update for state in graph.entry.state if memory]
                 with self._loading(), self._file.showing(graph.graph, is_alone=True) as content:

@@ -23,6 +23,7 @@ from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
 from attn_runtime.interpreters.calling import Interpreter, Route, open_interpreter
 from attn_runtime.streams.memory import Memory, Update
+from attn_runtime.streams.names import STEP
 from attn_runtime.streams.session import Stream, stream_length
 from attn_runtime.streams.whole import whole_run
 
@@ -129,12 +130,18 @@ class Runner:
         key = entry.name, entry.graphs[0] if self.resizes(entry) else graph
         if key not in self._step_routes:
             names = [one.name for one in self.bundle.manifest.entries if not one.only_streams]
-            # One position's work decides for all calls, as each count of threads is a copy of the weights.
-            work = self.variant.multiply_adds / self.signature.batch / stream_length(self.bundle.manifest)
             number = names.index(entry.name) if names[1:] else None
-            threads = workers.threads_for(work, self.threads, lengths_vary=False)
-            self._step_routes[key] = Route(entry, number, entry.graph_name(key[1]), threads)
+            self._step_routes[key] = Route(
+                entry, number, entry.graph_name(key[1]), self._stream_threads(entry)
+            )
         return (self._interpreter or self._open()).step(self._step_routes[key], arrays, memory, update)
+
+    def _stream_threads(self, entry: Signature) -> int:
+        """One position's work decides for all calls, as each count of threads is a copy of the weights."""
+        if entry.name == STEP and self.runtime == runtimes.TFLITE_RUNTIME:
+            return 1  # its two pools of threads would spin against each other, and take twenty times as long
+        work = self.variant.multiply_adds / self.signature.batch / stream_length(self.bundle.manifest)
+        return workers.threads_for(work, self.threads, lengths_vary=False)
 
     def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
         """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""
