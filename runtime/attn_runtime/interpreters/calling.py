@@ -17,8 +17,8 @@ from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
-from attn_runtime.interpreters.graphs import TFLiteFile
-from attn_runtime.interpreters.loaded import Loaded
+from attn_runtime.interpreters.tflite.graphs import TFLiteFile
+from attn_runtime.interpreters.tflite.loaded import Loaded
 from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import ENTRY
 

@@ -16,15 +16,14 @@ from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Variant
-from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.signature import Lengths
 from attn_runtime.bundle.task import Images, Task
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
-from attn_runtime.interpreters.calling import Interpreter, Route, open_interpreter
-from attn_runtime.streams.memory import Memory, Update
-from attn_runtime.streams.names import STEP
-from attn_runtime.streams.session import Stream, stream_length
+from attn_runtime.interpreters.calling import Interpreter, open_interpreter
+from attn_runtime.interpreters.stepping import Stepping
+from attn_runtime.streams.session import Stream
 from attn_runtime.streams.whole import whole_run
 
 MAX_THREADS = 256
@@ -45,10 +44,9 @@ class Runner:
                 f"the model needs about {variant.memory_bytes >> 20} MiB and {available >> 20} MiB are free. "
                 "Export it with a smaller --seq-len or --batch, or with --no-attention-weights."
             )
-        self._resizes = self.resizes(self.signature)
+        self._resizes = self.signature.is_free and runtimes.can_resize(self.runtime)
         self._routes: dict[Lengths, tuple[str, int]] = {}
         self._direct: dict[Any, tuple[str, int]] = {}  # by the inputs' layout
-        self._step_routes: dict[tuple[str, Lengths], Route] = {}
         self._open()
         _RUNNERS.add(self)
 
@@ -59,6 +57,9 @@ class Runner:
             interpreter.prepare(self._graph_name(first), self._threads_for(first))
         self._interpreter: Interpreter | None = interpreter
         return interpreter
+
+    def _opened(self) -> Interpreter:
+        return self._interpreter or self._open()
 
     def _abandon(self) -> None:
         """A fork leaves the interpreter's threads behind. Using it, or freeing it, would wait for them."""
@@ -79,7 +80,7 @@ class Runner:
         if route := self._direct.get(layout):  # on a small model, the general way is a sixth of the time
             for spec in self.signature.inputs:
                 inputs.require_sound(spec, named[spec.name])
-            return self._in_order((self._interpreter or self._open())(route[0], named, route[1]))
+            return self._in_order(self._opened()(route[0], named, route[1]))
         arrays, rows, lengths = inputs.validate(self.signature, self._finished(given))
         outputs = self._run(arrays, rows, lengths, alone=True)
         if layout and layout == inputs.layout_of(arrays) and self._goes_as_it_is(rows, lengths):
@@ -112,36 +113,8 @@ class Runner:
 
         With a `window`, the stream never fills, and forgets what is further back than that.
         """
-        return Stream(self, given, window)
-
-    def resizes(self, entry: Signature) -> bool:
-        """A resized graph takes tflite-runtime five times the memory, so it gets the static ones."""
-        return entry.is_free and self.runtime != runtimes.TFLITE_RUNTIME
-
-    def call(
-        self,
-        entry: Signature,
-        graph: Lengths,
-        arrays: Arrays,
-        memory: Memory | None = None,
-        update: Update | None = None,
-    ) -> Arrays:
-        """One call of a stream's entry point."""
-        key = entry.name, entry.graphs[0] if self.resizes(entry) else graph
-        if key not in self._step_routes:
-            names = [one.name for one in self.bundle.manifest.entries if not one.only_streams]
-            number = names.index(entry.name) if names[1:] else None
-            self._step_routes[key] = Route(
-                entry, number, entry.graph_name(key[1]), self._stream_threads(entry)
-            )
-        return (self._interpreter or self._open()).step(self._step_routes[key], arrays, memory, update)
-
-    def _stream_threads(self, entry: Signature) -> int:
-        """One position's work decides for all calls, as each count of threads is a copy of the weights."""
-        if entry.name == STEP and self.runtime == runtimes.TFLITE_RUNTIME:
-            return 1  # its two pools of threads would spin against each other, and take twenty times as long
-        work = self.variant.multiply_adds / self.signature.batch / stream_length(self.bundle.manifest)
-        return workers.threads_for(work, self.threads, lengths_vary=False)
+        steps = Stepping(self.bundle.manifest, self.variant, self.runtime, self.threads, self._opened)
+        return Stream(steps, given, window)
 
     def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
         """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""
@@ -229,7 +202,7 @@ class Runner:
         if used not in self._routes:
             self._routes[used] = self._graph_name(used), self._threads_for(used)
         name, threads = self._routes[used]
-        outputs = (self._interpreter or self._open())(name, arrays, threads if alone else 1)
+        outputs = self._opened()(name, arrays, threads if alone else 1)
         if grids:
             outputs = {name: ranges.dequantize(array, *grids[name]) for name, array in outputs.items()}
         if used != graph:

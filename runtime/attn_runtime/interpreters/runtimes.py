@@ -25,6 +25,11 @@ def is_installed(runtime: str) -> bool:
     return find_spec(package(runtime)) is not None
 
 
+def can_resize(runtime: str) -> bool:
+    """A resized graph takes tflite-runtime five times the memory, so it gets the static ones."""
+    return runtime != TFLITE_RUNTIME
+
+
 def pip_arguments(runtime: str) -> str:
     # tflite-runtime 2.14 was built against numpy 1, and its metadata does not say so.
     return "tflite-runtime 'numpy<2'" if runtime == TFLITE_RUNTIME else runtime

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from attn_runtime.arrays import Array, Arrays
-from attn_runtime.bundle.folder import Bundle
+from attn_runtime.bundle.manifest import Manifest
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import DISTANCES, LAST, NEW_DISTANCES, POSITIONS, STEP
@@ -18,7 +18,7 @@ PADDED_SHARE = 6  # a static chunk takes about as long as this part of its posit
 
 
 class Engine(Protocol):
-    bundle: Bundle
+    manifest: Manifest
 
     def resizes(self, entry: Signature) -> bool: ...
 

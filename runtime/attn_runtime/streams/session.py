@@ -57,7 +57,7 @@ class Stream:
     outputs: Arrays  # those that depend only on the inputs that came whole
 
     def __init__(self, engine: Engine, given: Any = None, window: int | None = None) -> None:
-        manifest = engine.bundle.manifest
+        manifest = engine.manifest
         step, self._start = manifest.entry(STEP), manifest.entry(START)
         if step is None:
             raise AttnError("this bundle cannot stream. Export a causal model with --stream (stream=True).")

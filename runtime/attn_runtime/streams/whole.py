@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Any, Protocol
+
 from attn_runtime.arrays import Arrays
-from attn_runtime.streams.cursor import Engine
+from attn_runtime.bundle.folder import Bundle
 from attn_runtime.streams.session import Stream, sequence_inputs
 
 
-def opened_for(engine: Engine, row: Arrays) -> tuple[Stream, Arrays]:
+class Streaming(Protocol):
+    bundle: Bundle
+
+    def stream(self, given: Any = None) -> Stream: ...
+
+
+def opened_for(model: Streaming, row: Arrays) -> tuple[Stream, Arrays]:
     """A stream that has the row's other inputs, and the sequences to feed it."""
-    sequences = {spec.name: row[spec.name] for spec in sequence_inputs(engine.bundle.manifest)}
+    sequences = {spec.name: row[spec.name] for spec in sequence_inputs(model.bundle.manifest)}
     others = {name: array for name, array in row.items() if name not in sequences}
-    return Stream(engine, others or None), sequences
+    return model.stream(others or None), sequences
 
 
-def whole_run(engine: Engine, row: Arrays) -> Arrays:
-    stream, sequences = opened_for(engine, row)
+def whole_run(model: Streaming, row: Arrays) -> Arrays:
+    stream, sequences = opened_for(model, row)
     outputs = stream.outputs | stream.feed(sequences)
-    return {spec.name: outputs[spec.name] for spec in engine.bundle.manifest.signature.outputs}
+    return {spec.name: outputs[spec.name] for spec in model.bundle.manifest.signature.outputs}

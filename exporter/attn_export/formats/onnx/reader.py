@@ -86,7 +86,9 @@ def read(content: bytes) -> ModelFile:
         graphs.append(tuple(operators))
 
     visit(model.graph, {})
-    stored = {tensor.name for tensor in model.graph.initializer}
+    stored = {
+        tensor.name for tensor in model.graph.initializer if all(tensor.dims)
+    }  # an empty one is a default
     inputs = tuple(declared(info) for info in model.graph.input if info.name not in stored)
     return ModelFile(
         "onnx", len(content), inputs, tuple(map(declared, model.graph.output)), tuple(graphs), versions
