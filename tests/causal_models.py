@@ -142,6 +142,17 @@ def recurrent():
     return keras.Model(x, [y, ops.cumsum(y, axis=1)])
 
 
+class Shifted(layers.Layer):
+    def call(self, x):
+        earlier = tf.concat([tf.zeros_like(x[:, :2]), x[:, :-2]], 1)
+        return tf.linalg.band_part(tf.matmul(x, earlier, transpose_b=True), 6, 0) @ x / WIDTH
+
+
+def shifts():
+    x = _sensor()
+    return keras.Model(x, _block(layers.Dense(WIDTH)(x), Shifted()))
+
+
 def translator():
     source, target = _ids(10, "source"), _ids(name="target")
     memory = LearnedPositions()(source)
@@ -173,6 +184,7 @@ BUILDERS = {
     "grouped queries": grouped_queries,
     "convolutions": convolutions,
     "recurrent": recurrent,
+    "shifts": shifts,
     "translator": translator,
     **{
         style: lambda style=style: _own(style)

@@ -195,3 +195,26 @@ def test_check_on_new_data(bundle, tmp_path):
     np.savez(moved, **random_weights(seed=5))
     with pytest.raises(AttnError, match="has changed"):
         attn_export.check_data(bundle, X, source=moved)
+
+
+def test_logits_are_judged_by_their_divergence():
+    ids = TensorSpec("ids", "int32", (BATCH, SEQ))
+    logits = TensorSpec("logits", "float32", (BATCH, SEQ, 500), role=Role.LOGITS)
+    signature, wanted = Signature((ids,), (logits,), 1, (Axis(SEQ, (6,)),)), 3 * normal(40, 6, 500) - 100
+
+    def judged(got):
+        pairs = [(Case({"ids": np.zeros((40, 6), np.int32)}, {"logits": wanted}), {"logits": got})]
+        return compare(signature, Task(output="logits"), pairs, 25)
+
+    shifted = judged(wanted + 7)
+    assert shifted.passed and shifted.task["top_token_agreement"] == 1
+    # Only the likeliest token is wrong, which the SNR of 500 hardly shows.
+    blunted = wanted - 5 * (wanted == wanted.max(-1, keepdims=True))
+    before, after = (np.exp(one + 100, dtype=float) for one in (wanted, blunted))
+    before, after = (one / one.sum(-1, keepdims=True) for one in (before, after))
+    everywhere = judged(blunted)
+    assert everywhere.task["kl_divergence"] == pytest.approx(
+        (before * np.log(before / after)).sum(-1).mean(), rel=1e-3
+    )
+    assert everywhere.outputs["logits"].snr_db > 20 and "KL divergence" in everywhere.failures[0]
+    assert "on the worst sample" in judged(np.concatenate([blunted[:1], wanted[1:]])).failures[0]

@@ -178,3 +178,18 @@ def test_the_manuals_bare_snippet_on_tflite_runtime(export, tmp_path):
     )
     process = run(OLD_PYTHON, "-c", script, cwd=tmp_path)
     assert (process.returncode, "XNNPACK" in process.stderr) == (0, True)
+
+
+def test_a_repeated_call_is_still_checked_and_keeps_earlier_results(model):
+    first = model.run(X)["output"]
+    kept = first.copy()
+    assert not np.array_equal(model.run(-X)["output"], kept) and np.array_equal(first, kept)
+    with pytest.raises(AttnError, match="NaN"):
+        model.run(X * np.float32(np.nan))
+
+
+def test_a_file_that_changes_between_its_hash_and_its_loading_is_refused(bundle):
+    opened = attn_runtime.load(bundle)
+    with pytest.raises(AttnError, match="changed while"), opened.bundle.located(opened.variant.file) as path:
+        path.write_bytes(path.read_bytes()[:-1])
+    assert snr(attention(random_weights(), 4, X)["output"], opened.run(X)["output"]) > 25

@@ -121,3 +121,20 @@ def test_what_has_no_spelling_is_left_as_it_is():
     ):
         ours, theirs, kinds = both(function, IMAGES)
         assert operator in kinds and snr(theirs, ours) > 110
+
+
+@pytest.mark.parametrize("axis", [1, -2, -1])
+def test_a_stack(axis):
+    got, expected, kinds = both(lambda x: tf.stack([x, -x, 2 * x], axis), IMAGES)
+    assert np.array_equal(got, expected) and "Pack" not in kinds
+
+
+def test_a_masked_softmax_needs_no_choice():
+    keep = np.tril(np.ones((9, 9), bool), -1)  # the first row sees nothing
+    got, expected, kinds = both(lambda x: layers.Softmax()(tf.matmul(x, x, transpose_b=True), keep), IMAGES)
+    assert np.array_equal(got, expected) and "SelectV2" not in kinds
+
+
+def test_a_choice_that_drops_nan_stays():
+    got, expected, kinds = both(lambda x: tf.where(x > 0, tf.math.log(x), -1e9), IMAGES)
+    assert np.array_equal(got, expected) and "SelectV2" in kinds

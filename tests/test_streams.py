@@ -205,6 +205,18 @@ def test_a_model_without_attention_or_positions_has_no_limit(deploy):
 def test_padding_that_looks_ahead_is_refused(deploy):
     with pytest.raises(AttnError, match=r"has padding \(0\)"):
         deploy(build("padding id"), stream=True, seq_len=LENGTH).stream().feed(np.array([[3, 0]]))
+    x = keras.Input((12, 8))
+
+    def masked(value):
+        y = layers.Dense(8)(layers.Masking(value, name="hide")(x))
+        return keras.Model(x, layers.MultiHeadAttention(2, 4)(y, y, use_causal_mask=True))
+
+    stream = deploy(masked(0), stream=True).stream()
+    stream.feed(np.eye(8)[None, :2])
+    with pytest.raises(AttnError, match=r"has padding \(0\)"):
+        stream.feed(np.zeros((1, 1, 8)))
+    with pytest.raises(AttnError, match="'hide' masks"):
+        deploy(masked(-1), stream=True)
 
 
 @pytest.mark.slow

@@ -100,11 +100,16 @@ def require_sound(spec: TensorSpec, clean: Array) -> None:
             f"input {spec.name!r} has values from {clean.min():g} to {clean.max():g}; "
             f"expected 0 to {spec.limit - 1}. Check how it was encoded."
         )
-    if spec.least and not clean.all():
+    if spec.least and not real_positions(clean).all():
         raise AttnError(
             f"input {spec.name!r} has padding (0), where the original's results depend on later positions. "
             "A stream needs none: leave those positions out."
         )
+
+
+def real_positions(array: Array) -> Array:
+    """[1, seq, ...] -> [seq]: those that are not all zeros."""
+    return np.asarray(array.reshape(array.shape[1], -1).any(1))
 
 
 def _is_within(array: Array, limit: int) -> bool:

@@ -23,8 +23,10 @@ TOLERANCE = 1e-4  # of the values' size; some kernels' rounding depends on their
 PADDED = (Role.MASK, Role.TOKENS)
 
 
-def _probes(original: Original, sequences: Sequences, padding: bool) -> Iterator[tuple[Arrays, Arrays, int]]:
-    """Two inputs, and how many positions they share. With `padding`, the last of those is padding."""
+def _probes(
+    original: Original, sequences: Sequences, padding: float | None
+) -> Iterator[tuple[Arrays, Arrays, int]]:
+    """Two inputs, and how many positions they share. The last of those may be a `padding` value."""
     graphs, length = len(original.signature.graphs), sequences.length
     first, other = islice(synthetic_samples(original, 0), graphs - 1, 3 * graphs, 2 * graphs)
     for shared in sorted({1, length // 2 | 1, length - 1} - {length}):
@@ -35,9 +37,10 @@ def _probes(original: Original, sequences: Sequences, padding: bool) -> Iterator
             if spec.role in PADDED:
                 future = np.maximum(future, 1)
                 own[own == 0] = 1
-                own[:, shared - 1] *= not padding
             elif np.array_equal(own, future):
                 future = 1 - future
+            if padding is not None:
+                own[:, shared - 1] = 0 if spec.role in PADDED else padding
             changed[spec.name] = np.concatenate([own[:, :shared], future[:, shared:]], 1).astype(own.dtype)
         yield one, changed, shared
 
@@ -47,7 +50,9 @@ def _differ(one: Array, other: Array, shared: int) -> bool:
     return bool(np.linalg.norm(one - other) > TOLERANCE * np.linalg.norm(one))
 
 
-def _leak(original: Original, sequences: Sequences, padding: bool) -> tuple[Arrays, Arrays, int] | None:
+def _leak(
+    original: Original, sequences: Sequences, padding: float | None
+) -> tuple[Arrays, Arrays, int] | None:
     for one, other, shared in _probes(original, sequences, padding):
         before, after = (original.run(original.forward, feed) for feed in (one, other))
         if any(_differ(before[spec.name], after[spec.name], shared) for spec in sequences.outputs):
@@ -74,7 +79,7 @@ def _calls(original: Original, feed: Arrays, length: int) -> list[tuple[str, lis
 
 
 def require_causal(original: Original, sequences: Sequences) -> None:
-    leak = _leak(original, sequences, padding=False)
+    leak = _leak(original, sequences, padding=None)
     if leak is None:
         return
     *feeds, shared = leak
@@ -97,8 +102,19 @@ def require_causal(original: Original, sequences: Sequences) -> None:
     )
 
 
-def padding_looks_ahead(original: Original, sequences: Sequences) -> bool:
-    """Keras's attention gives a padded position the mean of all values, those to come too."""
-    return any(spec.role in PADDED for spec in sequences.inputs) and bool(
-        _leak(original, sequences, padding=True)
-    )
+def refused_padding(original: Original, sequences: Sequences) -> set[str]:
+    """The inputs in which a stream cannot take padding.
+
+    Keras's attention gives a padded position the mean of all values, those to come too.
+    """
+    masking = {
+        path: one for path, one in walk(original.root).items() if isinstance(one, keras.layers.Masking)
+    }
+    for path, layer in masking.items():
+        if layer.mask_value and _leak(original, sequences, layer.mask_value):
+            raise LayerError(
+                f"the model looks ahead at the positions that layer {path!r} masks, and --stream needs a "
+                "causal one. Build it without that layer, as a stream has no padding, and load its weights."
+            )
+    padded = {spec.name for spec in sequences.inputs if spec.role in PADDED or masking}
+    return padded if padded and _leak(original, sequences, 0) else set()

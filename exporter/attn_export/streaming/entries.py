@@ -11,7 +11,7 @@ from attn_export.model.original import Tensor, Tensors
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
-from attn_export.streaming.causality import PADDED, padding_looks_ahead, require_causal
+from attn_export.streaming.causality import refused_padding, require_causal
 from attn_export.streaming.graphs import Graphs, Sequences, in_step
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
@@ -51,10 +51,10 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
     sequences = Sequences.of(signature)
     if sequences.length < 2:
         raise AttnError("--stream needs room for earlier positions. Give a --seq-len of 2 or more.")
-    least = 0
+    unpadded: set[str] = set()
     if not signature.only_streams:  # those models are ours, and causal
         require_causal(original, sequences)
-        least = int(padding_looks_ahead(original, sequences))
+        unpadded = refused_padding(original, sequences)
 
     graphs, longest = Graphs(survey, draft, Dialect()), signature.sizes(signature.graphs[-1])
     given = [
@@ -67,8 +67,8 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
     step = graphs.traced
     assert step
 
-    own = {in_step(spec) for spec in sequences.inputs if spec.role in PADDED}
-    inputs = tuple(replace(spec, least=least) if spec in own else spec for spec in step.inputs)
+    own = {in_step(spec) for spec in sequences.inputs if spec.name in unpadded}
+    inputs = tuple(replace(spec, least=1) if spec in own else spec for spec in step.inputs)
     names = {spec.name for spec in inputs}
     answers = [spec for spec in map(in_step, sequences.outputs) if spec.name in outputs]
     answers = [

@@ -12,7 +12,7 @@ import tensorflow as tf
 from attn_export.model.original import Tensor
 from attn_runtime.arrays import Array
 
-LOOKS_AHEAD = "it mixes positions with later ones"
+MIXES = "it mixes positions, and not by attention, a convolution or a recurrence"
 
 
 class CannotStream(Exception):
@@ -39,7 +39,9 @@ class Flow:
     shape: tuple[int, ...]  # on the whole sequence
     axis: int
     inner: int = 1  # if a reshape merged time with later axes, how many entries each position has
-    lead: int = 0  # earlier positions in front, where the whole sequence has padding
+    lead: int = (
+        0  # earlier positions in front, for padding; if negative, how many a shift will cut off the end
+    )
 
 
 @dataclass(frozen=True)

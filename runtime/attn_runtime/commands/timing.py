@@ -92,7 +92,7 @@ def _time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], floa
 
     def advance(count: int) -> None:
         ids = {name: one.take(np.arange(count), 1, mode="wrap") for name, one in sequences.items()}
-        stream.advance({name: np.maximum(one, 1) if least[name] else one for name, one in ids.items()})
+        stream.advance({name: np.where(one, one, 1) if least[name] else one for name, one in ids.items()})
 
     latencies, rates = [], []
     lengths = sorted({min(length, limit // 2) for length in CONTEXTS})

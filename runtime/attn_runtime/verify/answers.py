@@ -37,7 +37,7 @@ def _streamed(model: Runner, row: Arrays, whole: Arrays) -> Arrays:
     length = next(iter(sequences.values())).shape[1]
     for spec in stream.signature.inputs:
         if spec.least:
-            length = int(np.nonzero(sequences[spec.name] == 0)[1].min(initial=length))
+            length = int(np.flatnonzero(~inputs.real_positions(sequences[spec.name])).min(initial=length))
     outputs = {spec.name: whole[spec.name].copy() for spec in stream.signature.outputs}
     for stop in (*takewhile(length.__gt__, accumulate(cycle(PIECES))), length):
         if (start := stream.position) < stop:

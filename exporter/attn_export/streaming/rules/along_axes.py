@@ -12,7 +12,7 @@ import tensorflow as tf
 from attn_export.streaming.marking import MARK
 from attn_export.streaming.rules import pairs
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import LOOKS_AHEAD, CannotStream, Fixed, Flow, Pairs, Value, constant_of
+from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, constant_of
 
 
 def _apart(
@@ -23,7 +23,7 @@ def _apart(
     if others or not isinstance(flow, Flow):
         raise CannotStream(f"it uses {operation.type} on scores, or on two sequences")
     if flow.axis in (axis % len(flow.shape) for axis in axes):
-        raise CannotStream(LOOKS_AHEAD)
+        raise CannotStream(MIXES)
     inputs = [step.fixed(value) if isinstance(value, Fixed) else flow.tensor for value in values]
     return [
         replace(flow, tensor=new, shape=tuple(old.shape), axis=flow.axis + shift)

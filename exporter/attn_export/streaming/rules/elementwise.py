@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from attn_export.streaming.rules.pairs import combined
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import LOOKS_AHEAD, CannotStream, Fixed, Flow, Pairs, Value
+from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, constant_of
 from attn_export.streaming.whole import redo
 
 _KINDS = """
@@ -41,10 +42,10 @@ def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
     squares = {tuple(at - one.heads.ndim for at in one.axes) for one in values if isinstance(one, Pairs)}
     times = times.union(*squares)
     if len(times) > 2 or len(squares) > 1 or len({(flow.inner, flow.lead) for flow in flows}) > 1:
-        raise CannotStream(LOOKS_AHEAD)
+        raise CannotStream(MIXES)
     if len(times) == 2:
         query, key = (at + len(shape) for at in next(iter(squares), sorted(times)))
-        return [combined(step, operation, values, (query, key))]
+        return [combined(step, lambda *parts: redo(operation, parts)[0], shape, values, (query, key))]
     (time,), flow = times, flows[0]
     inputs = [
         step.beside(value, flow, time + len(old.shape))
@@ -53,4 +54,18 @@ def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
     return [Flow(redo(operation, inputs)[0], shape, time + len(shape), flow.inner, flow.lead)]
 
 
-RULES = dict.fromkeys(_KINDS.split(), elementwise)
+def band(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    """MatrixBandPart, as a mask on scores."""
+    scores, rank = values[0], len(operation.inputs[0].shape)
+    if not isinstance(scores, Pairs) or scores.axes != (rank - 2, rank - 1) or scores.heads.shape[-2] > 1:
+        raise CannotStream(MIXES)
+    with tf.init_scope():
+        keep = np.asarray(tf.linalg.band_part(tf.ones([step.length] * 2), *map(constant_of, values[1:])))
+    return [
+        combined(
+            step, tf.multiply, tuple(operation.outputs[0].shape), [scores, Fixed(None, keep)], scores.axes
+        )
+    ]
+
+
+RULES = {**dict.fromkeys(_KINDS.split(), elementwise), "MatrixBandPart": band}

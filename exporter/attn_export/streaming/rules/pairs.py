@@ -7,7 +7,7 @@ mask is written.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,7 @@ import tensorflow as tf
 
 from attn_export.model.original import Tensor
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import LOOKS_AHEAD, CannotStream, Fixed, Flow, Pairs, Value, moved, opened
-from attn_export.streaming.whole import redo
+from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, moved, opened
 from attn_runtime.arrays import Array
 
 _MERGES = {"Sum": tf.add, "Max": tf.maximum, "Min": tf.minimum, "Any": tf.logical_or, "All": tf.logical_and}
@@ -100,9 +99,14 @@ def _laid_out(pairs: Pairs, heads: Array, group: int, has_queries: bool) -> Sequ
     ]
 
 
-def combined(step: Step, operation: Any, values: Sequence[Value], axes: tuple[int, int]) -> Pairs:
-    """The result of an elementwise operation."""
-    shape = tuple(operation.outputs[0].shape)
+def combined(
+    step: Step,
+    function: Callable[..., Tensor],
+    shape: tuple[int, ...],
+    values: Sequence[Value],
+    axes: tuple[int, int],
+) -> Pairs:
+    """The result of an elementwise function, which has this shape on the whole sequence."""
     operands = [
         None
         if isinstance(value, Fixed) and math.prod(value.shape) == 1
@@ -126,14 +130,14 @@ def combined(step: Step, operation: Any, values: Sequence[Value], axes: tuple[in
             inputs.append(_laid_out(pairs, heads, group, not is_of_keys))
         elif isinstance(value, Fixed):
             inputs.append([step.fixed(value, lambda tensor: tf.reshape(tensor, []))] * 2)
-    parts = tuple(redo(operation, one)[0] for one in zip(*inputs, strict=True))
+    parts = tuple(function(*one) for one in zip(*inputs, strict=True))
     return Pairs(parts, heads * (parts[0].shape[1] * group > 1), axes, group)
 
 
 def softmax(pairs: Pairs) -> Pairs:
     """Over both parts as one. Joining them would take a split at an open length afterwards."""
     if pairs.axes[1] != pairs.heads.ndim - 1:
-        raise CannotStream(LOOKS_AHEAD)
+        raise CannotStream(MIXES)
     peak = tf.maximum(*(tf.reduce_max(part, -1, keepdims=True) for part in pairs.parts))
     powers = [tf.exp(part - peak) for part in pairs.parts]
     share = 1 / tf.add(*(tf.reduce_sum(one, -1, keepdims=True) for one in powers))

@@ -13,7 +13,7 @@ import tensorflow as tf
 from attn_export.model.original import Tensor
 from attn_export.streaming.rules.pairs import without_lengths
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import LOOKS_AHEAD, CannotStream, Fixed, Flow, Pairs, Value, moved
+from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, moved
 
 Labels = list[Any]
 
@@ -171,7 +171,7 @@ def product(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
         return [found.context(left.value, right.value)]
     assert isinstance(left.value, Flow)
     if left.time in found.summed or right.time in found.summed:
-        raise CannotStream(LOOKS_AHEAD)
+        raise CannotStream(MIXES)
     if isinstance(right.value, Flow) and right.time != left.time:
         return [found.scores(left.value, right.value)]
     return [found.by_position(left.value, right.value)]

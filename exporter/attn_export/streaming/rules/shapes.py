@@ -22,7 +22,7 @@ from attn_export.streaming.values import (
     opened,
 )
 
-_SHIFTS = "it takes some positions of the sequence only, or shifts them without padding first"
+_SHIFTS = "it takes some positions of the sequence only, or pads it twice"
 
 
 def _shape(operation: Any) -> tuple[int, ...]:
@@ -103,11 +103,11 @@ def _cut(
     along, lead = ranges[value.axis], value.lead
     if index[value.axis] != slice(None):
         lead -= before[value.axis] - len(along)
-        if lead < 0 or along.step != 1 or before[value.axis] != step.length + value.lead:
+        is_shift = value.lead == along.start == 0  # only padding in front can make a sequence of it again
+        if (lead < 0 and not is_shift) or along.step != 1 or before[value.axis] != step.length + value.lead:
             raise CannotStream(_SHIFTS)
-        index[value.axis] = slice(
-            along.start, along.start + lead + 1
-        )  # with a lead there is one new position
+        # With a lead there is one new position.
+        index[value.axis] = slice(None) if is_shift else slice(along.start, along.start + lead + 1)
     return _reshaped(step, replace(value, tensor=value.tensor[tuple(index)], lead=lead), sizes, shape)
 
 
@@ -152,14 +152,15 @@ def split(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
 
 def _with_history(step: Step, flow: Flow, count: int, filler: float) -> Flow:
     """Padding in front of the whole sequence is, in a step, the positions before it."""
-    step.require_plain(flow)
-    shape, axis = list(flow.shape), flow.axis
+    shape, axis, lead = list(flow.shape), flow.axis, flow.lead + count
+    if flow.lead > 0 or lead < 0 or shape[axis] != step.length + flow.lead:
+        raise CannotStream(_SHIFTS)
     stored, update = step.carried([*shape[:axis], count, *shape[axis + 1 :]])
     joined = tf.concat([tf.cast(stored + filler if filler else stored, flow.tensor.dtype), flow.tensor], axis)
     after = tf.cast(joined[(slice(None),) * axis + (slice(1, None),)], tf.float32)
     update(after - filler if filler else after)
     shape[axis] += count
-    return Flow(joined, tuple(shape), axis, lead=count)
+    return Flow(joined[(slice(None),) * axis + (slice(lead + 1),)], tuple(shape), axis, lead=lead)
 
 
 def pad(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
