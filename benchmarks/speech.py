@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import gc
-import re
-import shutil
 import statistics
-import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -20,35 +16,13 @@ import attn_runtime
 from benchmarks import whisper_peer
 from benchmarks.contest import Entry, ours
 from benchmarks.corpus import sentences
+from benchmarks.spoken import WHISPER, share_of_words, spoken
 from benchmarks.tables import Row
 from benchmarks.workloads import Workload
 
-WHISPER = "openai/whisper-tiny"
-WORDS_A_MINUTE, TIMED, ROUNDS, SECONDS = 150, 8, 3, 5.0
+TIMED, ROUNDS, SECONDS = 8, 3, 5.0
 CLEAR = 0.9  # a clip is clear speech if the float model finds this share of the words that were said
 Transcriber = Callable[[Path], str]
-
-
-def spoken(folder: Path, texts: Sequence[str], voices: Sequence[str] = ("en-us",)) -> list[Path]:
-    """A WAV file for each text, at espeak-ng's own 22,050 Hz."""
-    if not shutil.which("espeak-ng"):
-        raise SystemExit("espeak-ng makes the speech. On Debian or Ubuntu: sudo apt-get install espeak-ng")
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"{index:03}.wav" for index in range(len(texts))]
-    for index, (path, text) in enumerate(zip(paths, texts, strict=True)):
-        options = ["-v", voices[index % len(voices)], "-s", str(WORDS_A_MINUTE), "-w", str(path)]
-        subprocess.run(["espeak-ng", *options, "--stdin"], input=text, text=True, check=True)
-    return paths
-
-
-def share_of_words(expected: Sequence[str], found: Sequence[str]) -> float:
-    """Of the expected words, how many were found in order. Case and punctuation do not count."""
-    kept = total = 0
-    for texts in zip(expected, found, strict=True):
-        wanted, got = (re.findall(r"[\w']+", text.lower()) for text in texts)
-        kept += sum(run.size for run in SequenceMatcher(None, wanted, got, False).get_matching_blocks())
-        total += len(wanted)
-    return kept / total
 
 
 @dataclass(frozen=True)

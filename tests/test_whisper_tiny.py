@@ -11,7 +11,7 @@ from attn_export.sources.opening import open_source
 from attn_runtime.tasks.speech.audio import blocks_of
 from attn_runtime.tasks.speech.spectrogram import log_mel
 from benchmarks.corpus import sentences
-from benchmarks.speech import WHISPER, share_of_words, spoken
+from benchmarks.spoken import WHISPER, share_of_words, spoken
 from tests.conftest import ROOT
 from tests.speech import RATE
 
