@@ -287,8 +287,11 @@ def test_a_bundle_without_steps_says_how_to_get_them(shared_bundle):
 @pytest.mark.slow
 def test_the_commands(tmp_path, format):
     assert_refused(cli(format, "--stream", "--out", tmp_path / "b"), "'attention' looks ahead", "--causal")
-    assert cli(format, "--int8", "--causal", "--stream", "--out", tmp_path / "b").returncode == 0
-    np.save(tmp_path / "x.npy", np.random.default_rng(1).random((4, 10, 512), np.float32))
+    assert (
+        cli(format, "--int8", "--causal", "--stream", "--d-model", 64, "--out", tmp_path / "b").returncode
+        == 0
+    )
+    np.save(tmp_path / "x.npy", np.random.default_rng(1).random((4, 10, 64), np.float32))
     for words in (["check"], ["check", "--data", tmp_path / "x.npy"]):
         assert "stream/output" in cli(*words, tmp_path / "b").stdout
     assert "one step after" in cli("bench", tmp_path / "b", "--seconds", "0.1").stdout
