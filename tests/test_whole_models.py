@@ -1,6 +1,7 @@
 """int8 wherever it counts, and what makes whole models fast. Speed itself is the benchmarks' business."""
 
 import threading
+import time
 from dataclasses import replace
 
 import keras
@@ -175,9 +176,13 @@ def test_workers_share_a_list_and_keep_its_order(encoder, monkeypatch):
     for name in ("WORKER_WORK", "WORKERS_WORK"):
         monkeypatch.setattr(workers, name, 0)
     model = attn_runtime.load(encoder[1], threads=3)
-    np.testing.assert_array_equal(
-        model.embed(texts, progress=lambda done: threads.add(threading.get_ident())), expected
-    )
+
+    def note_thread(done):
+        if not threads:  # on a busy machine, one worker could finish this short list before another starts
+            time.sleep(0.3)
+        threads.add(threading.get_ident())
+
+    np.testing.assert_array_equal(model.embed(texts, progress=note_thread), expected)
     assert len(threads) > 1
     ids = np.random.default_rng(0).integers(5, 29, (40, 9))
     np.testing.assert_array_equal(
