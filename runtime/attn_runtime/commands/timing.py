@@ -49,9 +49,7 @@ class BenchResult:
     batch: int
     load_ms: float
     peak_memory_mb: float
-    latencies: tuple[
-        Latency, ...
-    ]  # of `run`; or if the bundle only streams, of a step after that many positions
+    latencies: tuple[Latency, ...]  # of `run`; if the bundle only streams, of a step at that position
     steps: tuple[Latency, ...] = ()  # the latter, for a bundle that does both
     prompt_per_second: float | None = None  # positions that a stream takes, when they come together
 

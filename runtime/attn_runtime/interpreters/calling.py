@@ -83,9 +83,7 @@ class _TFLite(Interpreter):
         self._turns: dict[bool, SimpleQueue[None]] = {True: SimpleQueue(), False: SimpleQueue()}
         for is_narrow in (False, *[True] * threads):
             self._turns[is_narrow].put(None)
-        self._steppers: dict[
-            str, dict[str, Loaded]
-        ] = {}  # by entry point and graph; the longest unused first
+        self._steppers: dict[str, dict[str, Loaded]] = {}  # by entry and graph; the longest unused first
         self._stepping = threading.Lock()  # streams take turns on one copy of the weights
 
     def _take(self, graph: str, threads: int) -> tuple[str, int, Any]:
@@ -149,11 +147,8 @@ class _Onnx(Interpreter):
                 # With it, releases 1.16 and 1.17 get some graphs wrong from the second call on.
                 options.enable_mem_pattern = runtimes.release_numbers(self._module.__version__) >= (1, 19)
                 source = self._source
-                with (
-                    nullcontext(source)
-                    if isinstance(source, bytes)
-                    else source[0].located(source[1]) as model
-                ):
+                held: Any = nullcontext(source) if isinstance(source, bytes) else source[0].located(source[1])
+                with held as model:
                     session = self._module.InferenceSession(model, options, ["CPUExecutionProvider"])
                 self._sessions[threads] = session, [output.name for output in session.get_outputs()]
 

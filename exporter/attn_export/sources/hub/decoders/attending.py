@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.model.scores import join_heads
+from attn_export.model.scores import join_heads, split_heads
 from attn_export.sources.hub.decoders.rotary import Angles, rotated
 
 PENALTY = -1e30
@@ -25,9 +25,8 @@ def causal_attention(
     Each head of K and V serves a run of Q's, and is not repeated for them. In a step every operation costs
     about the same, whatever its size, so all heads are transposed, and turned, at once.
     """
-    batch, length, width = joined.shape
-    count = heads + 2 * key_heads
-    split = tf.transpose(tf.reshape(joined, [batch, length, count, width // count]), [0, 2, 1, 3])
+    batch, length, _ = joined.shape
+    split = split_heads(joined, heads + 2 * key_heads)
     turned = split if angles is None else rotated(split[:, : heads + key_heads], angles)
     grouped = tf.reshape(turned[:, :heads], [batch, key_heads, heads // key_heads, length, -1])
     scores = tf.einsum("bkgtd,bksd->bkgts", grouped, turned[:, heads : heads + key_heads])

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor, before_logits
+from attn_export.model.scores import join_heads, split_heads
 from attn_export.model.self_attention import fill_dense
 from attn_export.options import require_divisible
 from attn_export.quantize.weights import Linear
@@ -54,19 +55,15 @@ class DecoderBlock(keras.layers.Layer):
         self.down = dense(checkpoint, prefix + "fc2", "down", self.up.units, outputs=width)
         self.built = True
 
-    def _by_head(self, x: Tensor) -> Tensor:
-        """[batch, length, width] -> [batch, heads, length, depth]"""
-        return tf.transpose(tf.reshape(x, [*x.shape[:2], self.heads, x.shape[2] // self.heads]), [0, 2, 1, 3])
-
     def hear(self, encoded: Tensor) -> Heard:
         keys, values = tf.split(self.cross_kv(encoded), 2, -1)
-        return self._by_head(keys), self._by_head(values)
+        return split_heads(keys, self.heads), split_heads(values, self.heads)
 
     def call(self, x: Tensor, future: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         x += self.out(causal_attention(self.qkv(self.norm1(x)), self.heads, self.heads, future))
-        scores = tf.einsum("bhtd,bhsd->bhts", self._by_head(self.cross_q(self.norm2(x))), keys)
+        scores = tf.einsum("bhtd,bhsd->bhts", split_heads(self.cross_q(self.norm2(x)), self.heads), keys)
         attended = tf.einsum("bhts,bhsd->bhtd", tf.nn.softmax(scores), values)
-        x += self.cross_out(tf.reshape(tf.transpose(attended, [0, 2, 1, 3]), x.shape))
+        x += self.cross_out(join_heads(attended))
         return x + self.down(self.up(self.norm3(x)))
 
 
