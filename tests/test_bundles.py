@@ -1,6 +1,7 @@
 """Bundles under hard use: damage, kills, full disks and races."""
 
 import errno
+import hashlib
 import json
 import os
 import random
@@ -121,13 +122,33 @@ def test_damage_exits_2(bundle, format):
 def test_newer_formats_and_outside_paths_are_refused(bundle):
     file = bundle / "manifest.json"
     manifest = Manifest.from_json(file.read_bytes())
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
-    with pytest.raises(AttnError, match="format version 3"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    with pytest.raises(AttnError, match="format version 99"):
         attn_runtime.load(bundle)
     manifest.files["../weights.npz"] = "0"
     file.write_text(manifest.to_json())
     with pytest.raises(AttnError, match="outside the bundle"):
         attn_runtime.load(bundle)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fields: fields.update(later=1),
+        lambda fields: fields["source"].update(later=1),
+        lambda fields: fields["task"]["preprocessor"].update(later=1),
+        lambda fields: fields["variants"][0].update(later=1),
+        lambda fields: fields["entries"][0]["axes"][0].update(later=1),
+        lambda fields: fields["entries"][0]["inputs"][0].update(role="later"),
+    ],
+)
+def test_a_sound_manifest_with_something_unknown_asks_for_an_upgrade(change):
+    fields = json.loads((RELEASED / "v2-onnx/manifest.json").read_text())
+    del fields["checksum"]
+    change(fields)
+    fields["checksum"] = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    with pytest.raises(AttnError, match=r"needs 'later'.*Upgrade attn-runtime"):
+        Manifest.from_json(json.dumps(fields).encode())
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):

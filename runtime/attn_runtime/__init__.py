@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 # onnxruntime's Linux wheels read this once, when they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from attn_runtime.commands.timing import bench

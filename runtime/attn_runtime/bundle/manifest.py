@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -24,7 +25,7 @@ from attn_runtime.bundle.task import (
 from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.errors import AttnError, first_line
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_FILE = "manifest.json"
 VECTORS_FILE = "vectors.npz"
 CHECKER_FILE = "check.pyz"
@@ -118,6 +119,7 @@ class Manifest:
             if fields.pop("checksum") != _checksum(fields):
                 raise ValueError("its checksum does not match")
             del fields["format_version"]
+            # Version 3 only added to version 2, and each addition's default is what version 2 did.
             manifest = _parse(from_version_1(fields) if version == 1 else fields)
             for name in (*manifest.files, *(variant.file for variant in manifest.variants)):
                 if not _PLAIN_FILE_NAME.fullmatch(name):
@@ -136,15 +138,27 @@ def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
+def _require_known(names: Iterable[str], known: Collection[str]) -> None:
+    """The checksum was right, so a later release wrote whatever is unknown here."""
+    for name in names:
+        if name not in known:
+            raise AttnError(f"the bundle needs {name!r}, which this runtime does not know. {_UPGRADE}")
+
+
 def _build(kind: Any, fields: dict[str, Any], **built: Any) -> Any:
+    _require_known(fields, kind.__dataclass_fields__)
     tupled = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
     return kind(**{**tupled, **built})
 
 
 def _typed(kinds: dict[str, Any], fields: dict[str, Any], **built: Any) -> Any:
-    if fields["kind"] not in kinds:
-        raise AttnError(f"the bundle needs {fields['kind']!r}, which this runtime does not know. {_UPGRADE}")
+    _require_known([fields["kind"]], kinds)
     return _build(kinds[fields["kind"]], {key: fields[key] for key in fields if key != "kind"}, **built)
+
+
+def _tensor(fields: dict[str, Any]) -> Any:
+    _require_known([fields["role"]], [role.value for role in Role])
+    return _build(TensorSpec, fields, role=Role(fields["role"]))
 
 
 def _entry(fields: dict[str, Any]) -> Any:
@@ -152,11 +166,9 @@ def _entry(fields: dict[str, Any]) -> Any:
         Signature,
         fields,
         axes=tuple(_build(Axis, axis) for axis in fields["axes"]),
-        state=tuple(State(**state) for state in fields["state"]),
-        **{
-            side: tuple(_build(TensorSpec, spec, role=Role(spec["role"])) for spec in fields[side])
-            for side in ("inputs", "outputs")
-        },
+        state=tuple(_build(State, state) for state in fields["state"]),
+        inputs=tuple(map(_tensor, fields["inputs"])),
+        outputs=tuple(map(_tensor, fields["outputs"])),
     )
 
 
@@ -167,8 +179,8 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     manifest: Manifest = _build(
         Manifest,
         fields,
-        source=Source(**fields["source"]),
-        samples=Samples(**fields["samples"]),
+        source=_build(Source, fields["source"]),
+        samples=_build(Samples, fields["samples"]),
         entries=tuple(map(_entry, fields["entries"])),
         task=_typed(TASKS, task, preprocessor=_typed(PREPROCESSORS, task["preprocessor"])),
         variants=tuple(_build(Variant, variant) for variant in fields["variants"]),
