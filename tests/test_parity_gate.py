@@ -16,8 +16,9 @@ from attn_export.sites.survey import Survey
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
-from attn_runtime.bundle.task import Task
+from attn_runtime.bundle.task import Classification, Task
 from attn_runtime.interpreters import runtimes
+from attn_runtime.verify.checking import check_model
 from attn_runtime.verify.parity import Case, compare
 from tests.conftest import cli, contents
 from tests.reference import attention, normal, random_weights, snr
@@ -167,6 +168,64 @@ def test_a_device_that_computes_wrongly_fails_and_shows_drift(bundle, monkeypatc
     result = attn_runtime.check(bundle)
     assert not result.passed
     assert result.drift_snr_db["output"] == pytest.approx(14, abs=0.1)
+
+
+def test_a_device_may_double_the_error_and_no_more(export, monkeypatch):
+    """With a threshold just under the host's own result, so that the slack alone decides."""
+    model = attn_runtime.load(export(WEIGHTS, precision="int8", attention_weights=False).bundle)
+    host = check_model(model)
+    model.variant = dataclasses.replace(model.variant, min_snr=host.parity.worst_snr_db - 0.1)
+    run = model.run
+    for times, passes in ((1.8, True), (2.3, False)):
+
+        def worse(feed, times=times):
+            exact = attention(WEIGHTS, 4, feed["x"])["output"]
+            return {"output": (exact + times * (run(feed)["output"] - exact)).astype(np.float32)}
+
+        monkeypatch.setattr(model, "run", worse)
+        assert check_model(model).passed == passes
+
+
+def classified(wanted, got, role=Role.VALUES, min_snr=25):
+    output = TensorSpec("y", "float32", (BATCH, wanted.shape[1]), role=role)
+    signature = Signature((TensorSpec("x", "float32", (BATCH, 1)),), (output,), 1)
+    pairs = [(Case({"x": wanted[:, :1]}, {"y": wanted}), {"y": got})]
+    return compare(signature, Classification("y"), pairs, min_snr)
+
+
+def test_other_labels_fail_even_at_a_high_snr():
+    wanted = normal(64, 1) + 0.01 * normal(64, 3, seed=7)
+    swapped = np.concatenate([wanted[:32, ::-1], wanted[32:]])
+    assert (classified(wanted, wanted).passed, classified(wanted, wanted).decisions) == (True, 64)
+    parity = classified(wanted, swapped)
+    assert parity.worst_snr_db > 35
+    assert "top-1 agreement" in parity.failures[0]
+
+
+@pytest.mark.parametrize("role", [Role.PROBABILITIES, Role.SIGMOID])
+def test_a_certain_classifier_is_judged_on_log_probabilities(role):
+    def chances(logits):
+        both = np.exp(np.hstack([logits, 0 * logits]), dtype=float)
+        return (both / both.sum(1, keepdims=True)).astype(np.float32)[:, : 1 if role is Role.SIGMOID else 2]
+
+    logits = 10 * np.sign(normal(64, 1))
+    for share, passes in ((0.01, True), (0.1, False)):
+        wanted, got = chances(logits), chances(logits * (1 + share * normal(64, 1, seed=7)))
+        parity = classified(wanted, got, role)
+        assert snr(wanted, got) > 70
+        assert parity.worst_snr_db == pytest.approx(-20 * np.log10(share), abs=1.5)
+        assert parity.passed == passes
+    exact = chances(15 * normal(64, 1))
+    assert classified(exact, np.nextafter(exact, np.float32(0.5)), role, min_snr=80).passed
+
+
+def test_probabilities_are_also_judged_as_they_are():
+    """Among many classes, the unlikely ones make most of the logarithms' energy."""
+    logits = 3 * normal(30, 1000)
+    wanted, got = (np.exp(one) for one in (logits, logits + 0.2 * normal(30, 1000, seed=7)))
+    parity = classified(*(one / one.sum(1, keepdims=True) for one in (wanted, got)), Role.PROBABILITIES)
+    assert parity.worst_snr_db > 30
+    assert parity.failures[0].endswith("as probabilities")
 
 
 def test_the_budget_keeps_the_noisiest_site_in_float(export, format):

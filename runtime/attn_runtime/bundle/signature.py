@@ -29,6 +29,7 @@ class Role(str, Enum):
     SPECTROGRAM = "spectrogram"
     ATTENTION = "attention"  # [batch, heads, queries, keys]
     PROBABILITIES = "probabilities"  # the last axis sums to 1
+    SIGMOID = "sigmoid"  # each value is a probability of its own
     LOGITS = "logits"  # of the next token
     RANKING = "ranking"  # indices, best first along the last axis
 

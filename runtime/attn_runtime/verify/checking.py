@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle import vectors
-from attn_runtime.bundle.signature import Role
 from attn_runtime.device import system
 from attn_runtime.model import Model, load
 from attn_runtime.verify.answers import answers, judged_signature
@@ -39,13 +38,13 @@ class CheckResult:
         return cls(parity.passed, variant.name, model.runtime, core, variant.min_snr, origin, parity, drift)
 
 
-def _as_logits(model: Model, outputs: Arrays) -> Arrays:
-    """On made-up inputs a classifier may be certain of one class, and then only its logits show a fault."""
-    floor, result = 1e-4 if model.variant.recipe["half_arithmetic"] else 1e-30, dict(outputs)
-    for spec in judged_signature(model).outputs:
-        if spec.role is Role.PROBABILITIES and spec.name in outputs:
-            result[spec.name] = np.log(np.maximum(outputs[spec.name], floor))
-    return result
+def compare_model(
+    model: Model, pairs: Iterable[tuple[Case, Arrays]], allowances: dict[str, float] | None = None
+) -> Parity:
+    """`compare`, with the threshold and the arithmetic of the model's file."""
+    variant = model.variant
+    is_half = variant.recipe["half_arithmetic"]
+    return compare(judged_signature(model), model.task, pairs, variant.min_snr, allowances, is_half)
 
 
 def compare_stored(
@@ -55,11 +54,8 @@ def compare_stored(
     actual: Sequence[Arrays],
     allowances: dict[str, float] | None = None,
 ) -> Parity:
-    pairs = (
-        (Case(feed, _as_logits(model, expected)), _as_logits(model, got))
-        for feed, expected, got in zip(recorded[vectors.INPUT], recorded.get(role, []), actual)
-    )
-    return compare(judged_signature(model), model.task, pairs, model.variant.min_snr, allowances or {})
+    cases = map(Case, recorded[vectors.INPUT], recorded.get(role, []))
+    return compare_model(model, zip(cases, actual), allowances or {})
 
 
 def _allowances(host: Parity) -> dict[str, float]:
@@ -67,8 +63,8 @@ def _allowances(host: Parity) -> dict[str, float]:
     allowances = {}
     for key, margin in host.margins.items():
         rule = key.rpartition("/")[2]
-        # Near ties may fall either way.
-        floor = {"top-1": math.inf, "equal": KERNEL_SLACK_DB / 2}.get(rule, 0)
+        # Near ties may fall either way, and one of them can be all the error of certain probabilities.
+        floor = {"top-1": math.inf, "probabilities": math.inf, "equal": KERNEL_SLACK_DB / 2}.get(rule, 0)
         allowances[key] = max(KERNEL_SLACK_DB - margin, floor)
     return allowances
 

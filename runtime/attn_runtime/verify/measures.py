@@ -85,6 +85,18 @@ def align(
     return Aligned(wanted, got, real, heads)
 
 
+def as_logarithms(pair: Aligned, role: Role, min_snr: float, is_half: bool) -> Aligned:
+    """A classifier that is certain gives 0 and 1 whatever its error, which only logarithms still show."""
+    sides, real, floor = [pair.wanted, pair.got], pair.real, 1e-4 if is_half else 1e-30
+    if role is Role.SIGMOID:  # as two classes
+        sides = [np.concatenate([side, 1 - side], -1) for side in sides]
+        real = np.broadcast_to(real, pair.got.shape).take(np.arange(sides[0].shape[-1]), -1, mode="wrap")
+        # Kernels give a sigmoid to within about 1e-7, and that alone must not miss the threshold.
+        floor = 1e-2 if is_half else min(1e-7 * 10 ** (min_snr / 20), 1e-2)
+    wanted, got = (np.where(real, np.log(np.maximum(side, floor)), 0) for side in sides)
+    return Aligned(wanted, got, real, None)
+
+
 def _log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from attn_runtime.arrays import Arrays
-from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.signature import Lengths, Role, Signature
 from attn_runtime.bundle.task import Classification, Embedding, Task
 from attn_runtime.inputs import row_count
-from attn_runtime.verify.measures import MAX_DB, Tally, align, decibels
+from attn_runtime.verify.measures import MAX_DB, Tally, align, as_logarithms, decibels
 
 # A part of a sound output can be this much under the whole.
 SAMPLE_SLACK_DB, HEAD_SLACK_DB = 10.0, 6.0
@@ -39,6 +39,7 @@ class Measures:
     worst_cosine: float
     max_error: float
     worst_sample_db: float | None = None
+    is_logarithmic: bool = False  # the three SNRs are those of log-probabilities
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Parity:
     failures: tuple[str, ...] = ()
     agreement: dict[str, float] = field(default_factory=dict)  # integer and boolean outputs: the equal share
     margins: dict[str, float] = field(default_factory=dict)  # "OUTPUT/RULE" -> dB over its threshold
+    decisions: int = 0  # how many answers the task's agreement counts
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Parity:
@@ -151,7 +153,7 @@ def _task_findings(task: Task, tally: Tally, min_snr: float) -> tuple[dict[str, 
     share = float(tally.same_decisions / tally.decisions)
     said = f"has a top-1 agreement of {share:.0%}, under {MIN_AGREEMENT:.0%}"
     finding = _Finding("top-1", decibels(1 - MIN_AGREEMENT, 1 - share), said)
-    return {"top1_agreement": share}, [finding] * (tally.decisions >= MIN_DECISIONS)
+    return {"top1_agreement": share}, [finding] if tally.decisions >= MIN_DECISIONS else []
 
 
 def _measures(tally: Tally) -> Measures:
@@ -161,25 +163,50 @@ def _measures(tally: Tally) -> Measures:
     )
 
 
+def _judged(tally: Tally, logarithms: Tally | None, min_snr: float) -> tuple[Measures, list[_Finding]]:
+    """Probabilities are held to the rules twice: as logarithms, which are reported, and as they are."""
+    plain = _measures(tally)
+    findings = list(_float_findings(tally, plain, min_snr - LOGITS_SLACK_DB * bool(tally.divergences)))
+    if logarithms is None:
+        return plain, findings
+    measures = replace(
+        _measures(logarithms), worst_cosine=plain.worst_cosine, max_error=plain.max_error, is_logarithmic=True
+    )
+    return measures, [
+        *_float_findings(logarithms, measures, min_snr),
+        *(_Finding("probabilities", one.margin_db, f"{one.failure}, as probabilities") for one in findings),
+    ]
+
+
 def compare(
     signature: Signature,
     task: Task,
     pairs: Iterable[tuple[Case, Arrays]],
     min_snr: float,
     allowances: Mapping[str, float] | None = None,
+    is_half: bool = False,
 ) -> Parity:
     """Hold each case's actual outputs to every rule, leaving padding out. Checking nothing is a failure.
 
-    `allowances` lowers thresholds by so many dB, under the keys of `Parity.margins`.
+    `allowances` lowers thresholds by so many dB, under the keys of `Parity.margins`. `is_half` says that
+    the file may compute in fp16, where small probabilities vanish.
     """
     tallies = {spec.name: Tally(spec) for spec in signature.outputs}
-    failures, samples = [], 0
+    logarithms = {
+        spec.name: Tally(spec)
+        for spec in signature.outputs
+        if spec.role in (Role.PROBABILITIES, Role.SIGMOID)
+    }
+    failures, samples, decisions = [], 0, 0
     for case, actual in pairs:
         samples += row_count(case.inputs)
         graph = signature.graph_for(signature.lengths_of(case.inputs))
         for name, tally in list(tallies.items()):
             try:
-                tally.add(graph, align(signature, tally.spec, case.inputs, case.expected, actual))
+                pair = align(signature, tally.spec, case.inputs, case.expected, actual)
+                tally.add(graph, pair)
+                if name in logarithms:
+                    logarithms[name].add(graph, as_logarithms(pair, tally.spec.role, min_snr, is_half))
             except ValueError as problem:
                 failures.append(f"{name} {problem}")
                 del tallies[name]
@@ -194,13 +221,11 @@ def compare(
             agreement[name] = 1 - tally.totals[1] / max(tally.totals[0], 1)
             findings = list(_discrete_findings(tally, min_snr))
         else:
-            outputs[name] = _measures(tally)
-            findings = list(
-                _float_findings(tally, outputs[name], min_snr - LOGITS_SLACK_DB * bool(tally.divergences))
-            )
+            outputs[name], findings = _judged(tally, logarithms.get(name), min_snr)
             if name == task.output:
                 scores, more = _task_findings(task, tally, min_snr)
                 findings += more
+                decisions = int(tally.decisions)
         missed = []
         for rule, margin, failure in findings:
             key = f"{name}/{rule}"
@@ -208,7 +233,7 @@ def compare(
             if margin + (allowances or {}).get(key, 0) < 0:
                 missed.append(f"{name} {failure}")
         failures += missed[:1]  # the broadest rule comes first, and the others would repeat it
-    is_constant = all(tally.variation_snr_db() is None for tally in tallies.values())
+    is_constant = all(tally.variation_snr_db() is None for tally in (*tallies.values(), *logarithms.values()))
     if not failures and allowances is None and is_constant and samples > 1:
         failures.append("the original gives one result for every sample, so they prove nothing")
-    return Parity(outputs, scores, samples, tuple(failures), agreement, margins)
+    return Parity(outputs, scores, samples, tuple(failures), agreement, margins, decisions)

@@ -11,10 +11,10 @@ from pathlib import Path
 from attn_runtime.bundle import vectors
 from attn_runtime.console import errors_as_exit_status
 from attn_runtime.model import load
-from attn_runtime.verify.answers import answers, judged_signature
-from attn_runtime.verify.checking import compare_stored
+from attn_runtime.verify.answers import answers
+from attn_runtime.verify.checking import compare_model, compare_stored
 from attn_runtime.verify.measures import counterpart, thin
-from attn_runtime.verify.parity import Case, compare
+from attn_runtime.verify.parity import Case
 
 
 def _main(mode: str, bundle: str, variant: str, file: str) -> None:
@@ -22,7 +22,7 @@ def _main(mode: str, bundle: str, variant: str, file: str) -> None:
     cases = list(map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL]))
     actual = (answers(model, case.inputs, case.expected) for case in cases)
     if mode == "gate":
-        parity = compare(judged_signature(model), model.task, zip(cases, actual), model.variant.min_snr)
+        parity = compare_model(model, zip(cases, actual))
     else:
         found = list(actual)
         parity = compare_stored(model, recorded, vectors.ORIGINAL, found)
