@@ -251,6 +251,23 @@ def test_a_file_that_does_not_load_is_traced_to_its_layer(export, format, functi
     assert_real_cause(error, f"layer 'mine' cannot be exported as {format}: .*{message}")
 
 
+def repeated(x):
+    """Each position as often as its first value says, cut or padded to ten."""
+    x = tf.repeat(x, tf.cast(2 * tf.abs(x[0, :, 0]), tf.int32), axis=1)[:, :10]
+    return tf.pad(x, [(0, 0), (0, 10 - tf.shape(x)[1]), (0, 0)])
+
+
+def test_a_stated_shape_and_one_hot_of_a_single_index(deploy, format):
+    def step(x):
+        chosen = tf.one_hot(tf.argmax(x[0, 0]), 16, dtype=tf.int32)
+        return tf.ensure_shape(repeated(x), [1, 10, 16]) + tf.cast(chosen, tf.float32)
+
+    with pytest.raises(AttnError, match=r"'mine' selects or repeats by value.*tf\.ensure_shape"):
+        deploy(after_attention(layers.Lambda(repeated, name="mine")))
+    model, x = after_attention(layers.Lambda(step)), normal(1, 6, 16)
+    assert snr(model(x), only(deploy(model, format=format).run(x))) > 95
+
+
 def test_a_float32_file_that_misses_is_not_sent_to_a_wider_precision(export):
     with pytest.raises(attn_export.ParityError) as error:
         export(model_of(attend), min_snr=250)

@@ -219,3 +219,15 @@ def test_channels_that_were_silent_in_calibration_may_wake_up(samples):
     asleep = awake[16 : 16 + samples] * np.where(np.arange(256) % 8, 1e-4, 1).astype(np.float32)
     with_data, without = (accuracy(survey, drafted(survey, data), awake[:16]) for data in (asleep, ()))
     assert with_data > without - 6
+
+
+def test_a_norm_takes_over_the_centre_with_the_gain():
+    norm, dense = layers.LayerNormalization(), layers.Dense(64)
+    survey, data = model_of(layers.Dense(64), norm, dense), normal(48, 16, 64)
+    norm.gamma.assign(np.exp(normal(64, seed=2)))
+    norm.beta.assign(40 * normal(64, seed=3))
+    dense.bias.assign(-norm.beta.numpy() @ dense.kernel.numpy())
+    draft = drafted(survey, data[16:])
+    folded = make_plan(draft, INT8).projections[dense.name]
+    assert folded.is_folded and folded.centre is not None
+    assert accuracy(survey, draft, data[:16]) > 30

@@ -1,5 +1,7 @@
 """Inputs unlike the data, or unlike what a probe would guess, get the right answer or an error."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -129,7 +131,11 @@ def test_the_summary_counts_what_is_left_in_float(export, format):
     coverage, size = result.models[0].coverage, result.models[0].bytes
     assert (coverage.bytes, coverage.multiply_adds) == pytest.approx((2 * 64 * 128 / size, 0.4))
     assert (coverage.leftovers[0].layers, coverage.leftovers[0].bytes) == (("mine",), 4 * 64 * 384 / size)
-    assert "60% of the multiply-adds, in mine: Mixer layers are not quantized" in result_text(result)
+    summary = result_text(result)
+    assert "60% of the multiply-adds, in mine: a matrix product outside a Dense layer" in summary
+    assert f", {size / 1000:.0f} kB: " in summary
+    shares = np.array(re.findall(r"(\d+)% of the bytes, (\d+)% of", summary), int)
+    assert shares.sum(0).tolist() == [100, 100]
 
 
 def test_a_model_with_no_use_for_statistics_asks_for_no_more_data(export):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from attn_export.formats.model_file import ModelFile
 from attn_export.quantize.integer_layer import IntegerLayer
@@ -61,12 +64,27 @@ def coverage_of(survey: Survey, plan: Plan | IntegerLayer, model: ModelFile) -> 
     return Coverage(in_bytes, in_work, tuple(large[:LEFTOVERS]))
 
 
+def _percents(shares: Sequence[float]) -> list[int]:
+    """Of these shares, and last of what they leave. The largest remainders round up, so the sum is 100."""
+    exact = np.array([*shares, max(1 - sum(shares), 0)])
+    exact *= 100 / exact.sum()
+    whole = exact.astype(int)
+    whole[np.argsort(whole - exact, kind="stable")[: 100 - whole.sum()]] += 1
+    return list(map(int, whole))
+
+
 def coverage_lines(coverage: Coverage, kind: str) -> list[str]:
-    lines = [f"{kind}: {coverage.bytes:.0%} of the bytes, {coverage.multiply_adds:.0%} of the multiply-adds"]
+    labels = [(kind, "")]
     for one in coverage.leftovers:
-        more = f" and {len(one.layers) - NAMES} more" * (len(one.layers) > NAMES)
-        lines.append(
-            f"float: {one.bytes:.0%} of the bytes, {one.multiply_adds:.0%} of the multiply-adds, "
-            f"in {', '.join(one.layers[:NAMES])}{more}: {one.reason}"
-        )
-    return lines
+        more = f" and {len(one.layers) - NAMES} more" if len(one.layers) > NAMES else ""
+        labels.append(("float", f", in {', '.join(one.layers[:NAMES])}{more}: {one.reason}"))
+    labels.append(("the rest", ": scales, biases, small weights and the graph itself"))
+    parts: list[Coverage | Leftover] = [coverage, *coverage.leftovers]
+    sizes, works = _percents([one.bytes for one in parts]), _percents([one.multiply_adds for one in parts])
+    if not any(one.multiply_adds for one in parts):  # a model without products
+        works[-1] = 0
+    lines = [
+        f"{label}: {size}% of the bytes, {work}% of the multiply-adds{place}"
+        for (label, place), size, work in zip(labels, sizes, works, strict=True)
+    ]
+    return lines if sizes[-1] or works[-1] else lines[:-1]

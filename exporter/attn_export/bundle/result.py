@@ -65,6 +65,10 @@ class ParityError(AttnError):
         self.result = result
 
 
+def size_text(count: int) -> str:
+    return f"{count / 1e3:.3g} kB" if count < 999_500 else f"{count / 1e6:.2f} MB"
+
+
 def sites_text(sites: dict[str, str]) -> str:
     counts = Counter(sites.values())
     if len(sites) <= 4:
@@ -78,7 +82,7 @@ def sites_text(sites: dict[str, str]) -> str:
 def _model_text(model: ModelResult, origin: str) -> str:
     lines = [
         f"{'PASS' if model.parity.passed else 'FAIL'}  {model.file}, {model.name}, "
-        f"{model.bytes / 1e6:.2f} MB: "
+        f"{size_text(model.bytes)}: "
         f"{model.parity.samples} held-out samples ({origin}), threshold {model.min_snr:g} dB",
         display.parity_text(model.parity),
     ]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_export.boards.systems import SYSTEMS
-from attn_export.bundle.result import sites_text
+from attn_export.bundle.result import sites_text, size_text
 from attn_export.formats.memory import memory_bytes
 from attn_export.formats.model_file import Trap, Value
 from attn_export.formats.reading import read_model, runtimes_for, traps_in
@@ -108,14 +108,14 @@ def inspection_text(found: Inspection) -> str:
         ("signatures", ", ".join(found.signatures)),
         ("weights", found.sites and sites_text(found.sites)),
         ("XNNPACK", found.xnnpack and _xnnpack_text(found.xnnpack)),
-        ("memory", f"about {found.memory_bytes / 1e6:.1f} MB, plus Python and the interpreter"),
+        ("memory", f"about {size_text(found.memory_bytes)}, plus Python and the interpreter"),
         *(("expects", f"{key}: {value}") for key, value in found.preprocessing.items()),
     ]
     operators = [list(row.values()) for row in found.operators]
     traps = [(trap.effect, " and ".join(trap.runtimes), trap.cause) for trap in found.traps]
     return "\n".join(
         [
-            f"{found.file}: {found.format}, {found.bytes / 1e6:.2f} MB{versions}",
+            f"{found.file}: {found.format}, {size_text(found.bytes)}{versions}",
             table(row for row in facts if row[1]),
             "Operators",
             table([("name", "version", "types", "count"), *operators]),

@@ -114,7 +114,7 @@ def _is_tanh_gelu(activation: Any) -> bool:
     """keras-hub and our checkpoints each have a function of their own for it."""
     if getattr(activation, "__module__", "").startswith("keras.src.activations"):
         return False
-    x = np.linspace(-6, 6, 48, dtype=np.float32)
+    x = np.sinh(np.linspace(-12, 12, 97, dtype=np.float32))  # far out too, where a clipped form differs
     with tf.init_scope(), suppress(Exception):  # a user's function may want other shapes
         return bool(np.allclose(activation(tf.constant(x)), tf.nn.gelu(x, approximate=True), atol=1e-6))
     return False

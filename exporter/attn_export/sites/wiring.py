@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from attn_export.model.dataflow import SHAPES
 from attn_export.model.original import Original, Tensor
 from attn_export.model.tracing import Recording, operation_types, origin
 from attn_export.quantize.plan import Wiring
@@ -17,7 +18,6 @@ from attn_export.sites.site import Read, Site
 from attn_runtime.bundle.signature import Role
 
 _STANDARDISING = (keras.layers.BatchNormalization, keras.layers.Embedding, keras.layers.Normalization)
-_SHAPES = {"Shape", "Size", "Rank"}
 _LEARNED, _RAW = "learned", "raw"
 
 
@@ -29,7 +29,7 @@ def _raw_operations(recording: Recording, original: Original) -> set[Any]:
         holds[tensor.op] = {_RAW} if roles[name] is Role.VALUES else set()
     for operation, path in recording.owners.items():
         layer, inherited = recording.layers[path], set().union(*(holds[one.op] for one in operation.inputs))
-        if not inherited or operation.type in _SHAPES:
+        if not inherited or operation.type in SHAPES:
             continue
         if isinstance(layer, _STANDARDISING) or not PRODUCTS.isdisjoint(operation_types(operation)):
             inherited = {_LEARNED}

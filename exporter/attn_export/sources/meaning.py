@@ -9,13 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from attn_export.model.dataflow import bounds
 from attn_export.model.original import Original
-from attn_export.model.tracing import origin, record
+from attn_export.model.tracing import record
 from attn_runtime.bundle.signature import TensorSpec
 from attn_runtime.bundle.task import Classification, Images, Preprocessor
 from attn_runtime.errors import AttnError
 
 MIN_SIDE = 8
+ROUNDING = 1e-6  # an average's weights, as float32 holds them, may add up to this much over 1
 _KEEPS_THE_SCALE = ("InputLayer", "Resizing", "CenterCrop", "Cropping2D", "ZeroPadding2D", "Dropout")
 
 
@@ -31,16 +33,37 @@ def with_labels(original: Original, labels: Sequence[str]) -> Original:
             "such output. Give a name for each score, in order."
         )
     scoring = task.scoring if isinstance(task, Classification) else _scoring(original, fitting[0])
+    if scoring is None:
+        raise AttnError(
+            f"--labels is for a classifier, and output {fitting[0].name!r} is one number that is never "
+            "negative and can be over 1: neither a logit nor a probability. End the model in a sigmoid, or "
+            "leave the flag out."
+        )
     return replace(original, task=Classification(fitting[0].name, tuple(labels), task.preprocessor, scoring))
 
 
-def _scoring(original: Original, output: TensorSpec) -> str:
+def as_classifier(original: Original) -> Original:
+    """A text model that gives one row of scores has the labels "0", "1" and so on."""
+    output, *others = original.signature.outputs
+    width = output.shape[-1]
+    if others or len(output.shape) != 2 or output.dtype != "float32" or not isinstance(width, int):
+        return original
+    if (scoring := _scoring(original, output)) is None:
+        return original
+    labels = tuple(map(str, range(max(width, 2))))  # one score decides between two
+    return replace(original, task=Classification(output.name, labels, scoring=scoring))
+
+
+def _scoring(original: Original, output: TensorSpec) -> str | None:
+    """An output that its operations keep between 0 and 1 holds probabilities, and any other logits."""
     signature = original.signature
     recording = record(original.root, original.forward, signature, signature.graphs[-1])
-    maker = origin(recording.outputs[output.name])
-    if maker and maker.type in ("Sigmoid", "Softmax"):
+    low, high = bounds(recording.outputs[output.name])
+    if low >= -ROUNDING and high <= 1 + ROUNDING:
         return "none"
-    return "sigmoid" if output.shape[-1] == 1 else "softmax"
+    if output.shape[-1] != 1:
+        return "softmax"
+    return "sigmoid" if low < 0 else None
 
 
 def with_images(original: Original, pixel_range: Sequence[float] | None) -> Original:

@@ -65,4 +65,12 @@ def _counts(operation: Any) -> Tensor | None:
     return tf.cast(join(tf.one_hot(values, int(most)), -2), weights.dtype)
 
 
-SPELLINGS = {"Bucketize": _buckets, "DenseBincount": _counts}
+def _one_hot(operation: Any) -> Tensor | None:
+    """Of a single index, as a list of one. tf2onnx writes an invalid node for an integer result otherwise."""
+    index, depth, on, off = operation.inputs
+    if index.shape.rank != 0:
+        return None
+    return tf.reshape(tf.one_hot(tf.reshape(index, [1]), depth, on, off), [-1])
+
+
+SPELLINGS = {"Bucketize": _buckets, "DenseBincount": _counts, "OneHot": _one_hot}

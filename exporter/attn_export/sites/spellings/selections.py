@@ -1,4 +1,8 @@
-"""The `where`s around a masked softmax, and `stack`. XNNPACK has neither, and each cuts its graph."""
+"""Steps that only pick or arrange values.
+
+XNNPACK has neither `stack` nor the `where`s around a masked softmax, and each cuts its graph. TFLite has no
+`ensure_shape` at all.
+"""
 
 from __future__ import annotations
 
@@ -56,4 +60,10 @@ def _stack(operation: Any) -> Tensor | None:
     return tf.linalg.matrix_transpose(rows)
 
 
-SPELLINGS = {"Pack": _stack, "SelectV2": _selection}
+def _stated_shape(operation: Any) -> Tensor:
+    x, shape = operation.inputs[0], operation.outputs[0].shape
+    is_news = shape.is_fully_defined() and not x.shape.is_fully_defined()
+    return tf.reshape(x, shape) if is_news else tf.identity(x)
+
+
+SPELLINGS = {"EnsureShape": _stated_shape, "Pack": _stack, "SelectV2": _selection}

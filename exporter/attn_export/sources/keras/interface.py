@@ -139,4 +139,4 @@ def _input_spec(name: str, dtype: str, shape: tuple[Any, ...]) -> TensorSpec:
             "Do such preprocessing outside the model."
         )
     sizes = (SEQ if size is None else size for size in shape[1:])
-    return TensorSpec(name, dtype, (BATCH, *sizes), role=Role.MASK if "mask" in name.lower() else Role.VALUES)
+    return TensorSpec(name, dtype, (BATCH, *sizes))

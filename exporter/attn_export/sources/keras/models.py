@@ -20,7 +20,7 @@ from attn_export.sources.keras.interface import interface_of
 from attn_export.sources.keras.lengths import signature_of
 from attn_export.sources.keras.precision import is_narrow
 from attn_export.sources.keras.text.carrying import text_signature, with_text
-from attn_export.sources.keras.text.labelling import as_classifier
+from attn_export.sources.meaning import as_classifier
 from attn_export.sources.naming import choose_layer
 from attn_runtime.bundle.signature import Role, Signature
 from attn_runtime.bundle.task import Classification, Task

@@ -12,6 +12,7 @@ import tensorflow as tf
 from attn_export.model.attention_layers import is_attention
 from attn_export.model.original import Forward, Tensor
 from attn_export.model.tracing import Recording, ancestors, origin, record
+from attn_export.sources.keras.masks import with_masks
 from attn_export.sources.keras.padding import made_up
 from attn_runtime.bundle.signature import BATCH, Lengths, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
@@ -30,6 +31,7 @@ def with_outputs(model: Any, forward: Forward, signature: Signature) -> Signatur
     longest = signature.graphs[-1]
     recording = record_repeatable(model, forward, signature)
     signature = replace(signature, inputs=tuple(_with_limit(spec, recording) for spec in signature.inputs))
+    signature = with_masks(forward, signature, recording)
     sizes = _output_shapes(recording, forward, signature, longest)
     shapes: dict[str, list[Any]] = {}
     for name, found in sizes.items():
@@ -61,7 +63,8 @@ def record_repeatable(model: Any, forward: Forward, signature: Signature) -> Rec
     for path in recording.layers_using(_UNREPEATABLE)[:1]:
         raise AttnError(
             f"layer {path!r} draws random numbers or changes its own state even in `predict`, so no "
-            "file can match it. Remove training=True or stateful=True, and pass `training` on in your `call`."
+            "file can match it. Remove training=True, and pass `training` on in your `call`; "
+            "or remove stateful=True, and export with --stream to keep the state."
         )
     return recording
 
@@ -82,11 +85,17 @@ def _output_shapes(
             for operation in _of_unknown_shape(recording.outputs[name])
             if operation.type in _SELECTING
         ]
-        if selections or any(shape != found[0] for shape in found):
+        if any(shape != found[0] for shape in found):
             cause = f", since layer {selections[0]!r} selects by value" if selections else ""
             raise AttnError(
                 f"the shape of output {name!r} depends on the input's values{cause}, and files have fixed "
                 "shapes. Return the whole tensor with a mask or a count, and select outside the model."
+            )
+        if selections:  # a few runs with one shape prove nothing then
+            raise AttnError(
+                f"layer {selections[0]!r} selects or repeats by value, so nothing fixes the shape of output "
+                f"{name!r}. If the layer cuts or pads its result to one shape, state that with "
+                "tf.ensure_shape. Otherwise return the whole tensor with a mask or a count."
             )
         shapes[name] = found[0]
     return {name: shape.as_list() for name, shape in shapes.items()}
@@ -105,6 +114,8 @@ def _role(tensor: Tensor, recording: Recording) -> Role:
         return Role.ATTENTION
     if maker and maker.type == "Softmax" and maker.outputs[0].shape[-1] == tensor.shape[-1]:
         return Role.PROBABILITIES
+    if maker and maker.type == "Sigmoid":
+        return Role.SIGMOID
     return Role.RANKING if maker and maker.type == "TopKV2" and tensor.dtype.is_integer else Role.VALUES
 
 
