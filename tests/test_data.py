@@ -180,18 +180,73 @@ def test_two_columns_are_a_pair_and_a_label_is_not(tmp_path):
     assert [one["token_type_ids"].tolist() for one in samples] == [[[0, 0, 0, 0, 1, 1, 1]], [[0, 0, 0, 0]]]
 
 
+ROWS = [f"the film number {number} was rather long" for number in range(6)]
+
+
+def table(tmp_path, name, content, column=None):
+    (tmp_path / name).write_text(content)
+    data = open_data(tmp_path / name, column)
+    return list(data.pieces), " ".join(data.notes)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "title,summary\na,b", "starts with 'title,summary'; expected a header"),
-        ("a.csv", "text\none, two", "line 2 has more fields"),
-        ("a.csv", 'text\n"one\ntwo', "cannot read"),
-        ("a.jsonl", '{"title": "a", "summary": "b"}', r"line 1, has the fields \['title', 'summary'\]"),
+        ("a.csv", "title,summary\na,b", "starts with 'title,summary'; expected a header.*--column"),
+        ("a.csv", "document,sentence_text,label\nd-17,a fine film,good", "not plain which.*--column"),
+        ("a.csv", "id,document,text\nx,d-17,a fine film", "not plain which"),
+        ("a.csv", "so dull,film\nquite long,film\nnice,review\nvery fine,film", "expected a header"),
+        ("a.csv", "so nice,review\nquite long,film\nvery fine,film", "not plain which"),
+        ("a.csv", "so dull\nreview\nvery fine", "expected a header"),
+        ("a.csv", "text,label\none, two,3", "line 2 has more fields"),
+        ("a.csv", 'text,label\n"one\ntwo', "cannot read"),
+        ("a.jsonl", '{"title": "a", "summary": "b"}', r"has the text columns \['title', 'summary'\]"),
+        ("a.jsonl", '{"document": "d-17", "sentence_text": "a fine film"}', "not plain which"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2, is not JSON"),
         ("a.json", "[1, 2]", "line 1, has no text"),
     ],
 )
 def test_tables_with_no_clear_text(name, content, message, tmp_path):
-    (tmp_path / name).write_text(content)
     with pytest.raises(AttnError, match=message):
-        open_data(tmp_path / name)
+        table(tmp_path, name, content)
+
+
+def test_the_column_can_be_named_and_the_summary_names_it(tmp_path, export):
+    content = "document,sentence_text,label\n" + "".join(
+        f"d-{at},{row},good\n" for at, row in enumerate(ROWS)
+    )
+    assert table(tmp_path, "a.csv", content, "Sentence_Text")[0] == ROWS
+    assert table(tmp_path, "a.csv", content, ["label", "sentence_text"])[0][0] == ("good", ROWS[0])
+    with pytest.raises(AttnError, match="expected a header that names 'body'"):
+        table(tmp_path, "a.csv", content, "body")
+    with pytest.raises(AttnError, match="--column is for a table"):
+        open_data(X, "x")
+    (tmp_path / "a.csv").write_text("id,review\n1,a cat sat\n2,\n3,the dog\n4,a dog sat\n")
+    notes = export(checkpoint(tmp_path, "distilbert"), seq_len=8, calibration=tmp_path / "a.csv").notes
+    assert "column 'review'" in notes[0]
+    assert notes[1].startswith("1 row(s) had no text")
+
+
+def test_no_row_is_lost_or_merged(tmp_path):
+    pairs, _ = table(tmp_path, "a.csv", "text,context,label\none,,1\ntwo,in a shop,0\nthree,,1\n")
+    assert pairs == ["one", ("two", "in a shop"), "three"]
+    quoted = ['"so it starts', "goes on", 'and ends"', "alone"]
+    for header, ending in (("text\tlabel", "\t1"), ("text", "")):
+        assert table(tmp_path, "a.tsv", header + "".join(f"\n{row}{ending}" for row in quoted))[0] == quoted
+    assert table(tmp_path, "a.tsv", 'text\tlabel\n"two\nlines"\t1\n')[0] == ["two\nlines"]
+    commas = ["one, two", '"Well," she said', "three; four"]
+    assert table(tmp_path, "a.csv", "\n".join(["text", *commas]))[0] == commas
+    assert table(tmp_path, "a.csv", 'text\n"one, two"\nthree, four')[0] == ["one, two", "three, four"]
+    assert table(tmp_path, "a.csv", f"text,label\n{'word ' * 30_000}end,1")[0] == ["word " * 30_000 + "end"]
+
+
+def test_a_folder_is_read_whole_and_the_rest_is_named(tmp_path):
+    for name in ("data/a", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+        np.save(tmp_path / name / "x.npy", X)
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/a/back").symlink_to(tmp_path / "data")
+    (tmp_path / "data/more.mat").write_text("another format")
+    data = open_data(tmp_path / "data")
+    assert len(list(data.pieces)) == 2
+    assert "more.mat" in data.notes[0]

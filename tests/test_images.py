@@ -7,7 +7,7 @@ import zlib
 import keras
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import attn_export
 import attn_runtime
@@ -15,7 +15,7 @@ from attn_export.data.reading import open_data
 from attn_export.data.samples import samples_of
 from attn_export.options import Options
 from attn_export.sources.opening import open_source
-from attn_runtime import AttnError
+from attn_runtime import AttnError, folders
 from attn_runtime.tasks import images, labels
 from tests.checkpoints import recorded
 from tests.conftest import assert_refused, cli, runtime_cli
@@ -60,7 +60,7 @@ def model(result):
 def test_a_folder_of_photographs(result, model, photos):
     assert (result.calibration_samples, result.samples_origin) == (24, "user")
     assert attn_export.check_data(result.bundle, photos / "cats").parity.samples == 15
-    files = list(images.files_under(photos))
+    files = list(filter(images.is_image, folders.files_under(photos)))
     answers = model.classify(files)
     assert answers == model.classify(map(Image.open, files)) == model.classify(map(str, files))
     logits = model.run(np.concatenate([prepared(model, file) for file in files]))["logits"]
@@ -100,14 +100,60 @@ def test_raw_pixels_are_prepared(model, result, tmp_path):
     small, large = picture(24, 24), picture(50, 30)
     raw = np.asarray(small)[None]
     planes = raw.transpose(0, 3, 1, 2)
-    forms = [(small, one) for one in (raw, planes, planes.astype(np.int64), planes.astype(np.float32))]
+    forms = [(small, one) for one in (raw, planes, planes.astype(np.int64))]
     original = open_source(write_processor(tmp_path, "stretched"), Options(), None)
     for image, given in [*forms, (large, np.asarray(large)[None])]:
         expected = prepared(model, image)
         np.testing.assert_array_equal(model.run(given)["logits"], model.run(expected)["logits"])
         (sample,) = samples_of(open_data(given), original, [])
         np.testing.assert_array_equal(sample["pixel_values"], expected)
-    np.testing.assert_allclose(model.run(planes * 0.999)["logits"], model.run(planes)["logits"], atol=0.1)
+
+
+def test_the_scale_of_an_array_follows_from_its_type_alone(deploy):
+    network = keras_model()
+    model, bright = deploy(network, pixel_range=(0, 1)), np.asarray(picture(16, 12))[None]
+
+    def first_row(*rows):
+        return next(iter(model.run(np.concatenate(rows)).values()))[:1]
+
+    for dark in (bright // 20, (bright // 200).astype(np.int64), bright / np.float32(200)):
+        expected = network(dark / (1 if dark.dtype.kind == "f" else 255))
+        for beside in ((), (bright.astype(dark.dtype) / (255 if dark.dtype.kind == "f" else 1),)):
+            rows = (dark, *(one.astype(dark.dtype) for one in beside))
+            np.testing.assert_allclose(first_row(*rows), expected, atol=1e-4)
+    for rows in ([bright / 20.0], [bright / 20.0, bright * 1.0], [bright.astype(int) * 2]):
+        with pytest.raises(AttnError, match="uint8"):
+            first_row(*rows)
+
+
+def test_every_format_that_pillow_reads_and_the_others_by_name(model, result, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    names = {"a.jpg": "JPEG", "b.jfif": "JPEG", "c.tiff": "TIFF", "d.gif": "GIF", "e.ppm": "PPM", "f": "PNG"}
+    for name, format in names.items():
+        picture(40, 30).save(folder / name, format)
+    (folder / "g.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0heic" + bytes(100))
+    process = runtime_cli("run", result.bundle, "--image", folder, "--json")
+    assert [one["image"] for one in json.loads(process.stdout)] == [str(folder / name) for name in names]
+    assert "g.heic" in process.stderr
+    assert "g.heic" in open_data(folder).notes[0]
+    with pytest.raises(AttnError, match="32-bit pixels"):
+        model.classify([Image.fromarray(np.full((9, 9), 200, np.int32))])
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "webp"])
+def test_every_orientation_and_damaged_exif(model, tmp_path, suffix):
+    stored, file = picture(40, 30), tmp_path / f"a.{suffix}"
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        stored.save(file, exif=exif, lossless=True)
+        with Image.open(file) as opened:
+            upright = np.asarray(ImageOps.exif_transpose(opened))
+        np.testing.assert_array_equal(prepared(model, file), prepared(model, upright))
+    if suffix != "tiff":  # whose EXIF is its own structure
+        for damaged in (b"Exif\0\0no TIFF header", exif.tobytes()[:12], exif.tobytes()[:19]):
+            stored.save(file, exif=damaged, lossless=True)
+            np.testing.assert_array_equal(prepared(model, file), prepared(model, stored))
 
 
 def png_header(width, height):

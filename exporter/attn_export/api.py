@@ -19,6 +19,7 @@ from attn_export.options import (
 )
 from attn_export.progress import Progress
 from attn_export.sources.naming import kind_of
+from attn_runtime.errors import AttnError
 
 
 def export(
@@ -28,6 +29,7 @@ def export(
     precision: str = "float32",
     out: str | os.PathLike[str] | None = None,
     calibration: Any = None,
+    column: str | Sequence[str] | None = None,
     heads: int | None = None,
     d_model: int | None = None,
     batch: int | None = None,
@@ -54,7 +56,7 @@ def export(
     match the original and `AttnError` for bad input; either way an earlier bundle stays as it was.
     """
     chosen = Options(
-        **{name: value for name, value in locals().items() if name not in ("source", "progress")}
+        **{name: value for name, value in locals().items() if name not in ("source", "column", "progress")}
     )
     is_standard = kind_of(source) == "standard"
     if is_standard:
@@ -62,7 +64,9 @@ def export(
     if chosen.lengths:
         heads, batch = (STANDARD_HEADS, STANDARD_BATCH) if is_standard else (1, 1)
         require_scores_fit(chosen.batch or batch, chosen.heads or heads, chosen.lengths[-1])
-    data = None if chosen.calibration is None else open_data(chosen.calibration)
+    if column and calibration is None:
+        raise AttnError("--column names a column of the --calibration data, and none was given.")
+    data = None if chosen.calibration is None else open_data(chosen.calibration, column)
     reporter = Progress(progress)
     reporter.say("Reading the source")
     from attn_export import pipeline  # imports TensorFlow, which takes seconds

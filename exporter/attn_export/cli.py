@@ -39,6 +39,10 @@ Verbose = Annotated[bool, Option("--verbose", help="Show the libraries' logs.")]
 CustomObjects = Annotated[
     Path | None, Option(metavar="FILE.py", help="Your own classes for a saved Keras model. Runs the file.")
 ]
+Column = Annotated[
+    list[str] | None, Option(metavar="NAME", help="The data's column of texts. Give it twice for pairs.")
+]
+
 _SOURCE_HELP = (
     "A .keras, .h5, .weights.h5, .npz or .safetensors file, file.py:function, or a Hugging Face id or "
     "folder. Default: an untrained example layer."
@@ -104,8 +108,11 @@ def _export(
     out: Annotated[Path | None, Option(help="The bundle's folder. Default: under models/.")] = None,
     calibration: Annotated[
         Path | None,
-        Option(help="Typical inputs: .npy, .npz, text, CSV, JSON Lines, or a folder of arrays or images."),
+        Option(
+            help="Typical inputs: .npy, .npz, text, CSV, JSON Lines, or a folder of arrays, images or audio."
+        ),
     ] = None,
+    column: Column = None,
     heads: Annotated[int | None, Option(help="Attention heads. Needed for files of weights.")] = None,
     d_model: Annotated[int | None, Option(help="The example layer's width. Default: 512.")] = None,
     batch: Annotated[int | None, Option(help="Rows per call. Default: 2 for a layer, 1 for a model.")] = None,
@@ -162,6 +169,7 @@ def _export(
                 precision=precisions[0],
                 out=out,
                 calibration=calibration,
+                column=column,
                 heads=heads,
                 d_model=d_model,
                 batch=batch,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +16,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from attn_export.data import texts
+from attn_export.data.columns import Record, texts_of
 from attn_export.options import MAX_LENGTH
+from attn_runtime import folders
 from attn_runtime.arrays import Array, reading
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks import images
@@ -36,6 +38,7 @@ class Data:
     label: str
     first: Any
     pieces: Iterator[Any]  # starts with `first`, and can be read once
+    notes: list[str] = field(default_factory=list)  # on what was read and left out; whole once all is read
 
     @property
     def is_text(self) -> bool:
@@ -55,11 +58,16 @@ class Data:
         return found if isinstance(found, np.ndarray) else None
 
 
-def open_data(given: Any) -> Data:
+def open_data(given: Any, column: str | Sequence[str] | None = None) -> Data:
+    """`column` names the one that holds a table's texts, or the two of a pair."""
+    asked = [column] if isinstance(column, str) else list(map(str, column or ()))
+    if asked[2:]:
+        raise AttnError(f"--column names {len(asked)} columns; expected one, or the two of a pair.")
+    notes: list[str] = []
     if isinstance(given, tuple) and len(given) in (2, 3) and _is_many(given[0]):
         given = given[0]  # (inputs, targets), as Keras's fit takes them
     if isinstance(given, str | os.PathLike):
-        label, pieces = str(given), _from_path(Path(given))
+        label, pieces = str(given), _from_path(Path(given), asked, notes)
     elif isinstance(given, Mapping) or hasattr(given, "shape"):
         label, pieces = "the data", iter(_plain(given))
     elif isinstance(given, Iterable):
@@ -67,9 +75,16 @@ def open_data(given: Any) -> Data:
     else:
         raise AttnError(f"the data is a {type(given).__name__}; expected a path, an array or an iterable.")
     first = next(pieces, None)
+    if isinstance(first, Record):
+        pieces = texts_of(chain([first], pieces), asked, label, notes)
+        first = next(pieces, None)
+    elif column and first is not None:
+        raise AttnError(
+            f"--column is for a table or for records of text, and {label} is neither. Leave it out."
+        )
     if first is None:
         raise AttnError(f"{label} holds no samples. Give at least a few dozen typical inputs.")
-    return Data(label, first, chain([first], pieces))
+    return Data(label, first, chain([first], pieces), notes)
 
 
 def _is_many(value: Any) -> bool:
@@ -88,7 +103,7 @@ def _plain(piece: Any) -> Iterable[Any]:
         return _plain(piece[0])
     if _is_image(piece):
         return [piece]
-    found = texts.of_record(piece, "the data") if isinstance(piece, Mapping) else texts.strings_in(piece)
+    found = texts.records_in(piece) if isinstance(piece, Mapping) else texts.strings_in(piece)
     if found:
         return found
     try:
@@ -99,31 +114,49 @@ def _plain(piece: Any) -> Iterable[Any]:
         raise AttnError("a piece of the data is ragged; expected an array or a dict of arrays.") from None
 
 
-def _from_path(path: Path) -> Iterator[Any]:
+def _from_path(path: Path, asked: Sequence[str], notes: list[str]) -> Iterator[Any]:
     if not path.exists():
         raise AttnError(
             f"{path} does not exist. "
-            "Expected .npy, .npz, a text file, or a folder of arrays, images or WAV or FLAC files."
+            "Expected .npy, .npz, a text file, or a folder of arrays, images or recordings."
         )
     if path.is_dir():
-        visible = (file for file in sorted(path.iterdir()) if not file.name.startswith("."))
-        arrays = [file for file in visible if file.suffix.lower() in (".npy", ".npz")]
-        yield from chain.from_iterable(map(_from_numpy, arrays)) if arrays else _media_under(path)
-    elif path.suffix.lower() in (".npy", ".npz"):
+        for file in _files_of_one_kind(path, notes):
+            yield from _from_numpy(file) if _is_numpy(file) else [file]
+    elif _is_numpy(path):
         yield from _from_numpy(path)
     elif path.suffix.lower() in (*images.SUFFIXES, *audio.SUFFIXES):
         yield path
     else:
         if path.is_file():
-            sum(1 for _ in texts.of_file(path))  # a bad line is reported before the slow work starts
-        yield from texts.of_file(path)
+            sum(1 for _ in texts.of_file(path, asked))  # a bad line is reported before the slow work starts
+        yield from texts.of_file(path, asked)
 
 
-def _media_under(folder: Path) -> Iterator[Path]:
-    """Recordings or images, whichever the folder has more of: an album has a cover."""
-    recordings = list(audio.files_under(folder))
-    pictures = sum(1 for _ in islice(images.files_under(folder), len(recordings) + 1))
-    return images.files_under(folder) if pictures > len(recordings) else iter(recordings)
+def _is_numpy(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+def _files_of_one_kind(folder: Path, notes: list[str]) -> list[Path]:
+    """Arrays, recordings or images, whichever the folder has most of: an album has a cover."""
+    files = list(folders.files_under(folder))
+    kinds: dict[str, list[Path]] = {"arrays": [], "recordings": [], "images that Pillow reads": []}
+    arrays, recordings, pictures = kinds.values()
+    for file in files:
+        if _is_numpy(file):
+            arrays.append(file)
+        elif file.suffix.lower() in audio.SUFFIXES:
+            recordings.append(file)
+        elif images.is_image(file):
+            pictures.append(file)
+    kind = max(kinds, key=lambda name: len(kinds[name]))
+    if others := sorted(set(files) - set(kinds[kind])):
+        if not kinds[kind]:
+            raise AttnError(
+                f"{folder} holds no arrays, images or recordings that can be read, only such as {others[0]}."
+            )
+        notes.append(folders.left_out(others, kind))
+    return kinds[kind]
 
 
 class _Rows:

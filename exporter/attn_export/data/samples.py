@@ -39,6 +39,7 @@ def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arr
                 yield {spec.name: arrays[spec.name].copy() for spec in signature.inputs}  # frees the piece
         except AttnError as error:
             raise AttnError(f"{data.label} does not fit the model: {error}") from None
+    notes[:0] = data.notes
 
 
 def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any]:
@@ -62,7 +63,7 @@ def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any
     )
     expected = ", ".join(f"{one.name} {one.shape_text()}" for one in original.signature.inputs)
     others = "text, or " * bool(original.read_text) + "a folder of images, or " * isinstance(settings, Images)
-    others += "a folder of WAV or FLAC files, or " * hears(settings)
+    others += "a folder of recordings, or " * hears(settings)
     raise AttnError(f"{data.label} {found}. Give {others}.npy or .npz arrays: {expected}.")
 
 

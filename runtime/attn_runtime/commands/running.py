@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from attn_runtime import arrays, console, inputs
+from attn_runtime import arrays, console, folders, inputs
 from attn_runtime.bundle.task import Classification, Images, Text
 from attn_runtime.commands import display
 from attn_runtime.errors import AttnError
@@ -143,10 +143,14 @@ def _document(path: Path) -> str:
 
 
 def _images_at(path: Path) -> list[Path]:
-    files = list(images.files_under(path)) if path.is_dir() else [path]
-    if not files:
-        raise AttnError(f"{path} holds no images; expected files named {', '.join(images.SUFFIXES)}.")
-    return files
+    if not path.is_dir():
+        return [path]
+    kinds = {file: images.is_image(file) for file in folders.files_under(path)}
+    if others := [file for file, is_image in kinds.items() if not is_image]:
+        print(f"Note: {folders.left_out(others, 'images that Pillow reads')}", file=console.terminal())
+    if not any(kinds.values()):
+        raise AttnError(f"{path} holds no images. Expected JPEG, PNG or another format that Pillow reads.")
+    return [file for file, is_image in kinds.items() if is_image]
 
 
 def _run_file(model: Model, source: Path, destination: Path | None) -> list[Record]:

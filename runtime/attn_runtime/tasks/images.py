@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import struct
 import warnings
-from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,39 @@ from attn_runtime.bundle.task import Images
 from attn_runtime.errors import AttnError, first_line
 
 MAX_PIXELS = 80_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP")  # some of Pillow's other readers start programs
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 MIN_OVERSAMPLING = 3  # a JPEG decoded at this many times the wanted size resizes as the whole one does
+# Pillow reads EPS by starting Ghostscript, and IPTC may hold an EPS. The others it only recognises.
+_NOT_READ = {"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # EXIF
+_TRANSPOSITIONS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # orientation -> Pillow's `Transpose`
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """The images in a folder and its subfolders, in a fixed order. Hidden files are left out."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        visible = (name for name in sorted(names) if not name.startswith("."))
-        yield from (Path(parent, name) for name in visible if name.lower().endswith(SUFFIXES))
+def _opened(path: Any) -> Any:
+    from PIL import Image
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of size, where our own limit is lower, and of damaged metadata
+        return Image.open(path, formats=_formats())
+
+
+@cache
+def _formats() -> list[str]:
+    from PIL import Image
+
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_READ]
+
+
+def is_image(path: Path) -> bool:
+    """Whether it is meant as one, or Pillow finds it to be one under any other name."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    try:
+        _opened(path).close()
+    except Exception as error:  # Pillow may be missing, and its readers raise many kinds
+        return type(error).__name__ == "DecompressionBombError"
+    return True
 
 
 def is_picture(item: Any) -> bool:
@@ -67,10 +89,7 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
     try:
         if isinstance(item, (str, os.PathLike)):
             label = os.fspath(item)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
-                opened = Image.open(item, formats=FORMATS)
-            with opened:
+            with _opened(item) as opened:
                 pixels = _fitted(settings, size, opened, label, is_ours=True)
         elif is_picture(item):
             pixels = _fitted(settings, size, item, label)
@@ -94,9 +113,21 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # what Pillow's readers raise
         cause = getattr(error, "strerror", None) or first_line(error)
         raise AttnError(
-            f"cannot read {label}: {cause}. Expected a whole image, one of {', '.join(FORMATS)}."
+            f"cannot read {label}: {cause}. Expected a whole image in a format that Pillow reads, such as "
+            "JPEG or PNG."
         ) from None
     return scaled(settings, pixels[None]).astype(spec.dtype, copy=False)
+
+
+def _orientation(image: Any) -> Any:
+    if image.format in ("PNG", "TIFF"):  # loading finds a late PNG tag, and turns a TIFF upright by itself
+        image.load()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return image.getexif().get(_ORIENTATION)
+    except (SyntaxError, ValueError, OSError, struct.error):  # viewers show such a picture as it is stored
+        return None
 
 
 def _resized_size(settings: Images, width: int, height: int) -> tuple[int, int]:
@@ -109,13 +140,13 @@ def _resized_size(settings: Images, width: int, height: int) -> tuple[int, int]:
 def _fitted(
     settings: Images, size: tuple[int, int, int], image: Any, label: str, is_ours: bool = False
 ) -> Array:
-    from PIL import ImageOps
-
     height, width, channels = size
     found = f"{label} is {image.width} x {image.height}"
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise AttnError(f"{found}; expected 1 to {MAX_PIXELS:,} pixels. Scale it first.")
-    orientation = image.getexif().get(_ORIENTATION, 1)
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+        raise AttnError(f"{label} has 32-bit pixels, whose range is unknown. Convert it to 8 or 16 bits.")
+    orientation = _orientation(image)
     upright = image.size[::-1] if orientation in _SIDEWAYS else image.size
     target = _resized_size(settings, *upright)
     if target[0] * target[1] > MAX_PIXELS:
@@ -125,8 +156,9 @@ def _fitted(
         exact = (one for one in (8, 4, 2) if one <= spare and image.width % one == image.height % one == 0)
         if factor := next(exact, None):
             image.draft(None, (image.width // factor, image.height // factor))
-    image = _opaque(image if orientation == 1 else ImageOps.exif_transpose(image), channels)
-    image = image.resize(target, settings.resample)
+    if orientation in _TRANSPOSITIONS:
+        image = image.transpose(_TRANSPOSITIONS[orientation])
+    image = _opaque(image, channels).resize(target, settings.resample)
     if settings.crop:  # what lies outside the image becomes black
         left, top = (image.width - width) // 2, (image.height - height) // 2
         image = image.crop((left, top, left + width, top + height))
@@ -141,8 +173,6 @@ def _opaque(image: Any, channels: int) -> Any:
     """As grey or RGB of 8 bits, with white behind whatever is transparent."""
     from PIL import Image
 
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of unknown range")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = Image.fromarray(np.clip(np.asarray(image) >> 8, 0, 255).astype(np.uint8))
     if "A" in image.getbands() or "transparency" in image.info:

@@ -14,8 +14,6 @@ from attn_runtime.errors import AttnError
 from attn_runtime.tasks import images
 from attn_runtime.tasks.tokenizer import SEGMENTS
 
-FAR_OUTSIDE = 16  # times the largest prepared value
-
 
 def finished(signature: Signature, settings: Preprocessor, given: Any) -> Any:
     """`given`, with or without a batch axis. Whatever is malformed is left for `validate` to explain."""
@@ -47,18 +45,28 @@ def _segments(is_separator: Array) -> Array:
     return ((before > 0) & (before < is_separator.sum(-1, keepdims=True))).astype(np.int32)
 
 
-def _is_raw(settings: Images, array: Array) -> bool:
-    if array.dtype == np.uint8:
-        return True
-    top, prepared_top = array.max(), max(settings.high)
-    if not prepared_top < top <= 255 or array.min() < 0:
-        return False
-    return bool(top > FAR_OUTSIDE * abs(prepared_top) or (array == np.rint(array)).all())
+def _require_prepared(settings: Images, spec: TensorSpec, array: Array) -> None:
+    """Floats are never scaled. Those that can only be raw pixels would give nonsense, so they are refused."""
+    low, high = min(settings.low), max(settings.high)
+    pictures = array.reshape(len(array) if array.ndim == len(spec.shape) else 1, -1)
+    for picture in pictures[pictures.max(1) > high + (high - low)]:
+        if picture.min() >= 0:
+            raise AttnError(
+                f"input {spec.name!r} has floats from {picture.min():g} to {picture.max():g}; floats are "
+                f"taken as prepared pixels, which run from {low:g} to {high:g}. Pass raw pixels as uint8."
+            )
 
 
 def _pixels(settings: Images, spec: TensorSpec, array: Array) -> Array:
-    if not _is_raw(settings, array):
+    """The type alone says the scale: integers run from 0 to 255, and floats are prepared already."""
+    if array.dtype.kind == "f":
+        _require_prepared(settings, spec, array)
         return array
+    if array.dtype != np.uint8 and not 0 <= array.min() <= array.max() <= 255:
+        raise AttnError(
+            f"input {spec.name!r} has integers from {array.min()} to {array.max()}; expected raw pixels "
+            "from 0 to 255. Pass uint8, or prepared pixels as floats."
+        )
     height, width, channels = images.size_of(settings, spec)
     if array.shape[-3:] == spec.shape[1:]:  # in the model's own layout, so resized and cropped already
         return images.scaled(settings, np.moveaxis(array, -3, -1) if settings.channels_first else array)
@@ -69,6 +77,6 @@ def _pixels(settings: Images, spec: TensorSpec, array: Array) -> Array:
         )
     if array.shape[-3:] == (height, width, channels) and settings.resize in ((), (height, width)):
         return images.scaled(settings, array)
-    pictures = np.rint(array).astype(np.uint8).reshape(-1, *array.shape[-3:])
+    pictures = array.astype(np.uint8).reshape(-1, *array.shape[-3:])
     rows = np.concatenate([images.prepare(settings, spec, one, f"input {spec.name!r}") for one in pictures])
     return rows if array.ndim == 4 else rows[0]

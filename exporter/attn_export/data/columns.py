@@ -1,0 +1,93 @@
+"""Choose the column of a table, or the field of some records, that holds the texts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, product
+from typing import Any
+
+from attn_runtime.errors import AttnError
+
+STATED = "text"  # a column of this name is the user's word, as --column is
+_TEXTS = (STATED, "sentence", "content", "body", "review", "message", "document", "passage")
+_FIRSTS = ("query", "question", "premise", "sentence1", "text1", "text_a", STATED)
+_SECONDS = (
+    "passage",
+    "context",
+    "document",
+    "hypothesis",
+    "sentence2",
+    "text2",
+    "text_b",
+    "text_pair",
+    STATED,
+)
+_ROWS_TO_LOOK_AT = 1000
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_][^\s{_UNSPACED}]*")
+
+
+class Record(dict[str, str]):
+    """One row's texts, by column."""
+
+
+def texts_of(pieces: Iterator[Any], asked: Sequence[str], label: str, notes: list[str]) -> Iterator[Any]:
+    """Each record's text or pair of texts. The columns are chosen once, for all records."""
+    start = list(islice(pieces, _ROWS_TO_LOOK_AT))
+    names = _chosen([piece for piece in start if isinstance(piece, Record)], asked, label)
+    if names[1:]:
+        notes.append(
+            f"The texts are those of the columns {names[0]!r} and {names[1]!r}, or of the first alone for a "
+            "model that takes no pairs."
+        )
+    else:
+        notes.append(f"The texts are those of the column {names[0]!r}.")
+    empty = 0
+    for piece in chain(start, pieces):
+        if not isinstance(piece, Record):
+            yield piece
+        elif texts := _cells(piece, names):
+            yield texts if texts[1:] else texts[0]
+        else:
+            empty += 1
+    if empty:
+        notes.append(f"{empty} row(s) had no text there, and were left out.")
+
+
+def _key(name: str) -> str:
+    return name.strip().lower()
+
+
+def _cells(record: Record, names: Sequence[str]) -> tuple[str, ...]:
+    by_key = {_key(name): text for name, text in reversed(record.items())}
+    cells = (record.get(name, by_key.get(_key(name), "")) for name in names)
+    return tuple(cell for cell in cells if cell.strip())
+
+
+def named(names: Iterable[str], asked: Sequence[str]) -> tuple[str, ...]:
+    """The names that were asked for; else those that data sets give a pair, or a text. Perhaps none."""
+    known = {_key(name): name for name in reversed(list(names))}
+    usual = (*product(_FIRSTS, _SECONDS), *((name,) for name in (*_TEXTS, *_FIRSTS)))
+    for keys in [tuple(map(_key, asked))] if asked else usual:
+        if len(known.keys() & keys) == len(keys):
+            return tuple(known[key] for key in keys)
+    return ()
+
+
+def _chosen(records: Sequence[Record], asked: Sequence[str], label: str) -> tuple[str, ...]:
+    """A usual name is only a hint, as `document` may hold ids. The words in its column have to agree."""
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+    chosen = named(names, asked) or (tuple(names) if len(names) == 1 and not asked else ())
+    counts = {name: [len(_WORD.findall(one[name])) for one in records if one.get(name)] for name in names}
+    rival = max((sum(counts[name]) for name in names if name not in chosen), default=-1)
+    leads = [name for name in chosen if _key(name) == STATED or sum(counts[name]) > rival]
+    # A pair's other half may be short, or unused, but it is more than a tag.
+    tags = [name for name in chosen if name not in leads and max(counts[name], default=2) < 2]
+    if chosen and (asked or (leads and not tags)):
+        return chosen
+    problem = f"not {' and '.join(map(repr, asked))}" if asked else "and it is not plain which has the texts"
+    raise AttnError(
+        f"{label} has the text columns {names!r:.300}, {problem}. Name it with --column, or give that flag "
+        "twice for pairs."
+    )
