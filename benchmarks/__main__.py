@@ -55,13 +55,14 @@ def _tables(name: str) -> Iterator[str]:
     if name in ("layers", "others", "lengths"):
         yield markdown(tables.against_stock(rows))
     elif name == "keras_models":
-        yield markdown(tables.against_dynamic(rows))
+        yield markdown(tables.against_best(rows))
+        yield markdown(rows, ["runtime", "workload", "file", "snr_db", "ms_1", "pi5", "mb"])
     elif name == "precisions":
         yield markdown(tables.averaged(rows), ["runtime", "file", "snr_db", "ms_1", "mb"])
     elif name == "encoder":
         yield markdown(
             rows,
-            ["runtime", "file", "mean_cosine", "min_cosine", "ms_1", "ms_2", "mb", "added_mb", "load_ms"],
+            ["runtime", "file", "mean_cosine", "min_cosine", "ms_1", "pi5", "mb", "added_mb", "load_ms"],
         )
     elif name == "instructions":
         yield markdown(

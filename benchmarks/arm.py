@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import shutil
@@ -32,25 +33,49 @@ def counting_qemu() -> list[str] | None:
     return [str(qemu), "-plugin", str(plugin)]
 
 
-def count(
-    workload: Workload, entries: Sequence[Entry], qemu: Sequence[str], boards: Sequence[str] = tuple(BOARDS)
+def _counted(
+    workload: Workload, entries: Sequence[Entry], runtime: str, board: str, qemu: Sequence[str]
 ) -> list[Row]:
+    """Millions of instructions for one call of each file, under the board's name."""
+    with guest_python(board, "bookworm", requirements_for(runtime, SYSTEMS["bookworm"]), qemu) as python:
+        process = run_worker(python, "count", runtime, 1, workload, entries)
+    if process.returncode and entries[1:]:  # each alone, to find the one that fails
+        return [row for entry in entries for row in _counted(workload, [entry], runtime, board, qemu)]
+    if process.returncode:
+        return [{"error": failure(process)}]
+    counts = re.findall(r"ICOUNT (\d+)", process.stderr)[1::2]
+    return [
+        {"snr_db": row["snr_db"], board: int(count) / row["calls"] / 1e6}
+        for row, count in zip(json.loads(process.stdout), counts, strict=True)
+    ]
+
+
+def count(workload: Workload, entries: Sequence[Entry], qemu: Sequence[str]) -> list[Row]:
     def one(job: tuple[Entry, str]) -> Row:
         entry, runtime = job
         row: Row = {"workload": workload.name, "runtime": runtime, "file": entry.name}
-        for board in boards:
-            with guest_python(
-                board, "bookworm", requirements_for(runtime, SYSTEMS["bookworm"]), qemu
-            ) as python:
-                process = run_worker(python, "count", runtime, 1, workload, [entry])
-            if process.returncode:
-                return row | {"error": failure(process)}
-            row |= json.loads(process.stdout) | {
-                board: int(re.findall(r"ICOUNT (\d+)", process.stderr)[-1]) / 1e6
-            }
+        for board in BOARDS:
+            if "error" not in row:
+                row |= _counted(workload, [entry], runtime, board, qemu)[0]
         return row
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(
             pool.map(one, [(entry, runtime) for entry in entries for runtime in FOR_FORMAT[entry.format]])
         )
+
+
+def with_a76(workload: Workload, entries: Sequence[Entry], rows: list[Row]) -> list[Row]:
+    """A contest's rows with the Pi 5's instructions, which do not depend on this computer's core."""
+    qemu = counting_qemu()
+
+    def add(format: str) -> None:
+        runtime, by_name = FOR_FORMAT[format][0], {one.name: one for one in entries if one.format == format}
+        own = [row for row in rows if row["runtime"] == runtime and "error" not in row]
+        found = _counted(workload, [by_name[row["file"]] for row in own], runtime, "pi5", qemu or ())
+        for row, counted in zip(own, found, strict=True):
+            row["pi5"] = counted.get("pi5", math.inf)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(add, FOR_FORMAT if qemu else ()))
+    return rows

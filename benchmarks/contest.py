@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import attn_export
-from attn_runtime.console import captured
+from attn_runtime.console import InternalError, captured
 from attn_runtime.device import child
 from attn_runtime.interpreters.runtimes import FOR_FORMAT, LITERT, ONNXRUNTIME, TFLITE_RUNTIME
 from benchmarks import peers
@@ -36,7 +36,8 @@ class Entry:
 
     @property
     def megabytes(self) -> float:
-        return (self.path / f"model.{self.format}" if self.path.is_dir() else self.path).stat().st_size / 1e6
+        files = self.path.glob(f"*.{self.format}") if self.path.is_dir() else [self.path]
+        return sum(file.stat().st_size for file in files) / 1e6
 
 
 @cache
@@ -62,9 +63,16 @@ def ours(
 
 
 def stock(workload: Workload, names: Iterable[str]) -> list[Entry]:
-    with captured(1, 2):
-        paths = {name: peers.file_of(name, workload) for name in names}
-    return [Entry(name, path.suffix[1:], path) for name, path in paths.items()]
+    entries = []
+    for name in names:
+        try:
+            with captured(1, 2):
+                path = peers.file_of(name, workload)
+        except InternalError as error:
+            print(f"{name} cannot convert {workload.name}: {error.__cause__!r:.200}", file=sys.stderr)
+            continue
+        entries.append(Entry(name, path.suffix[1:], path))
+    return entries
 
 
 def run_worker(

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
 import onnx
 import tensorflow as tf
 import tf2onnx
@@ -16,24 +17,23 @@ from litert_quantizer import quantizer, recipe
 from onnxruntime import quantization
 from onnxruntime.transformers import optimizer
 
+from attn_export.model.shadowing import overridden, walk
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
-from attn_runtime.bundle.signature import Lengths, Signature
-from benchmarks.worker import TEXT_LENGTH
+from attn_runtime.bundle import vectors
+from benchmarks.worker import LENGTH_STEP
 from benchmarks.workloads import Workload
 
 Maker = Callable[[Workload, Path], object]
 PUBLISHED = "Xenova/all-MiniLM-L6-v2"
 
 
-def _lengths(signature: Signature) -> Lengths:
-    return (TEXT_LENGTH,) if signature.is_free else signature.graphs[-1]
-
-
-def _function(workload: Workload) -> Any:
+def _function(workload: Workload, lengths: Any = None) -> Any:
     signature = workload.original.signature
     specs = [
-        tf.TensorSpec(signature.shape(one, signature.batch, _lengths(signature)), one.dtype, one.name)
+        tf.TensorSpec(
+            signature.shape(one, signature.batch, lengths or signature.graphs[-1]), one.dtype, one.name
+        )
         for one in signature.inputs
     ]
 
@@ -47,12 +47,12 @@ def _function(workload: Workload) -> Any:
 
 def _feeds(workload: Workload) -> list[Arrays]:
     signature = workload.original.signature
-    padded = (inputs.pad(signature, one, _lengths(signature)) for one in workload.calibration[:64])
+    padded = (inputs.pad(signature, one, signature.graphs[-1]) for one in workload.calibration[:64])
     return [inputs.take_rows(one, [0] * signature.batch) for one in padded]
 
 
-def _converter(mode: str, workload: Workload, path: Path) -> None:
-    concrete, holder = _function(workload).get_concrete_function(), tf.Module()
+def _converter(mode: str, workload: Workload, path: Path, lengths: Any = None) -> None:
+    concrete, holder = _function(workload, lengths).get_concrete_function(), tf.Module()
     holder.function, holder.captured = concrete, list(concrete.variables)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], holder)
     if mode != "float":
@@ -60,6 +60,26 @@ def _converter(mode: str, workload: Workload, path: Path) -> None:
     if mode == "full":
         converter.representative_dataset = lambda: iter(_feeds(workload))
     path.write_bytes(converter.convert())
+
+
+def _by_length(mode: str, workload: Workload, path: Path) -> None:
+    """A folder with a file for each length, so that a text is padded by less than one step."""
+    path.mkdir()
+    longest = max(
+        feed["input_ids"].shape[1]
+        for feed in vectors.unpack(workload.vectors_file.read_bytes())[vectors.INPUT]
+    )
+    for length in range(LENGTH_STEP, longest + LENGTH_STEP, LENGTH_STEP):
+        _converter(mode, workload, path / f"{length}.tflite", (length,))
+
+
+def recurrent_layers(workload: Workload) -> list[Any]:
+    return [one for one in walk(workload.original.root).values() if isinstance(one, keras.layers.RNN)]
+
+
+def _unrolled(make: Maker, workload: Workload, path: Path) -> None:
+    with overridden((layer, {"unroll": True}) for layer in recurrent_layers(workload)):
+        make(workload, path)
 
 
 def _quantizer(algorithm: str, bits: int, workload: Workload, path: Path) -> None:
@@ -84,6 +104,11 @@ def _download(file: str, workload: Workload, path: Path) -> None:
 
 def _optimized(base: str, workload: Workload, path: Path) -> None:
     optimizer.optimize_model(str(file_of(base, workload)), opt_level=0).save_model_to_file(str(path))
+
+
+def _prepared(base: str, workload: Workload, path: Path) -> None:
+    """The step that onnxruntime's manual puts before quantizing."""
+    quantization.quant_pre_process(file_of(base, workload), path, skip_symbolic_shape=True)
 
 
 def _dynamic(base: str, workload: Workload, path: Path, **settings: Any) -> None:
@@ -121,9 +146,15 @@ def _ort_int4(workload: Workload, path: Path) -> None:
 
 
 _UINT8 = {"weight_type": quantization.QuantType.QUInt8}  # does not saturate on AVX2, as int8 weights do
+_PRODUCTS = {"op_types_to_quantize": ["MatMul", "Gather"]}  # its dynamic convolution is slower than float
 TFLITE: dict[str, Maker] = {
     "TFLite float": partial(_converter, "float"),
     "TFLite dynamic": partial(_converter, "dynamic"),
+    "TFLite float, unrolled": partial(_unrolled, partial(_converter, "float")),
+    "TFLite dynamic, unrolled": partial(_unrolled, partial(_converter, "dynamic")),
+    "TFLite float, free length": partial(_converter, "float", lengths=(None,)),
+    "TFLite dynamic, free length": partial(_converter, "dynamic", lengths=(None,)),
+    "TFLite dynamic, by length": partial(_by_length, "dynamic"),
     "TFLite full int8": partial(_converter, "full"),
     "litert-quantizer dynamic": partial(_quantizer, "min_max_uniform_quantize", 8),
     "litert-quantizer Hadamard": partial(_quantizer, "DECOMPOSED_HADAMARD_ROTATION", 8),
@@ -137,6 +168,11 @@ ONNX: dict[str, Maker] = {
     "ORT dynamic": partial(_dynamic, "ONNX float"),
     "ORT dynamic uint8": partial(_dynamic, "ONNX float", **_UINT8),
     "ORT dynamic 7-bit": partial(_dynamic, "ONNX float", reduce_range=True),
+    "ONNX float, prepared": partial(_prepared, "ONNX float"),
+    "ORT dynamic, products": partial(_dynamic, "ONNX float, prepared", **_PRODUCTS),
+    "ORT dynamic uint8, products": partial(_dynamic, "ONNX float, prepared", **_PRODUCTS, **_UINT8),
+    "ONNX float, unrolled": partial(_unrolled, _tf2onnx),
+    "ORT dynamic, unrolled": partial(_dynamic, "ONNX float, unrolled", **_PRODUCTS),
     "ORT static": _static,
     "ORT optimizer": partial(_optimized, "ONNX float"),
     "ORT optimizer dynamic": partial(_dynamic, "ORT optimizer"),

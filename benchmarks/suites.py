@@ -15,10 +15,18 @@ from benchmarks.contest import Row, contest, ours, stock
 from benchmarks.workloads import DEFAULT, ENCODER, KERAS, LENGTHS, OTHERS, SIX, Workload
 
 _CURRENT = (LITERT, ONNXRUNTIME)
-_PEERS = [*peers.TFLITE, *peers.ONNX]
-_INT4 = [name for name in _PEERS if "int4" in name]
-_PUBLISHED = [name for name in _PEERS if name.startswith("published")]
-_INT8 = [name for name in _PEERS if name not in (*_INT4, *_PUBLISHED)]
+_INT4 = [name for name in (*peers.TFLITE, *peers.ONNX) if "int4" in name]
+_INT8 = [
+    *("TFLite float", "TFLite dynamic", "TFLite full int8"),
+    *("litert-quantizer dynamic", "litert-quantizer Hadamard", "litert-quantizer GPTQ"),
+    *("ONNX float", "ORT dynamic", "ORT dynamic uint8", "ORT dynamic 7-bit", "ORT static"),
+    *("ORT optimizer", "ORT optimizer dynamic"),
+]
+_WHOLE_MODELS = [
+    *("TFLite float", "TFLite dynamic", "TFLite full int8"),
+    *("ONNX float", "ORT dynamic", "ORT dynamic, products", "ORT dynamic uint8, products", "ORT static"),
+]
+_UNROLLED = [name for name in (*peers.TFLITE, *peers.ONNX) if name.endswith("unrolled")]
 _MAIN = [
     "TFLite float",
     "TFLite dynamic",
@@ -60,8 +68,10 @@ def precisions() -> list[Row]:
 
 
 def encoder() -> list[Row]:
-    names = ["TFLite float", "TFLite dynamic", "published float", "published int8"]
-    return contest(ENCODER, ours(ENCODER) + stock(ENCODER, names))
+    names = ["TFLite float, free length", "TFLite dynamic, free length", "TFLite dynamic, by length"]
+    entries = ours(ENCODER) + stock(ENCODER, [*names, "published float", "published int8"])
+    entries += stock(ENCODER, ["published, optimizer 7-bit"])
+    return arm.with_a76(ENCODER, entries, contest(ENCODER, entries, threads=[1]))
 
 
 def lists() -> list[Row]:
@@ -105,6 +115,6 @@ def keras_models() -> list[Row]:
     rows = []
     for one in KERAS:
         shutil.rmtree(one.folder)  # training is not repeatable enough to mix one run's files with another's
-        entries = ours(one) + stock(one, ["TFLite dynamic", "ORT dynamic"])
-        rows += contest(one, entries, _CURRENT, threads=[1])
+        entries = ours(one) + stock(one, _WHOLE_MODELS + (_UNROLLED if peers.recurrent_layers(one) else []))
+        rows += arm.with_a76(one, entries, contest(one, entries, _CURRENT, threads=[1]))
     return rows

@@ -14,6 +14,7 @@ TITLES = {LITERT: "LiteRT", ONNXRUNTIME: "ORT", TFLITE_RUNTIME: "2.14"}
 # On AVX2, ORT's int8 weights are the faster and its uint8 weights the more accurate. Ours faces both.
 _STOCK = {LITERT: ("TFLite dynamic", "TFLite dynamic"), ONNXRUNTIME: ("ORT dynamic", "ORT dynamic uint8")}
 _FLOAT = {LITERT: "TFLite float", ONNXRUNTIME: "ONNX float"}
+USABLE_DB = 12.0  # a file under this returns noise, so it is no peer
 _FORMATS = {
     "snr_db": ".1f",
     "mean_cosine": ".5f",
@@ -111,25 +112,34 @@ def with_share_of_peak(rows: Iterable[Row], peak: Sequence[Row], side: int) -> l
     return result
 
 
-def against_dynamic(rows: Iterable[Row]) -> list[Row]:
-    """Whole models against stock dynamic int8, and last the geometric mean of each interpreter's times."""
+def against_best(rows: Iterable[Row]) -> list[Row]:
+    """Whole models, with each figure against the peer's setting that is best by that figure.
+
+    Last come each interpreter's geometric means, over the models that have such a peer.
+    """
     result = []
     for (runtime,), own in grouped(rows, "runtime").items():
-        ratios = []
-        for (workload,), (mine, theirs) in grouped(own, "workload").items():
+        ratios = defaultdict(list)
+        for (workload,), (mine, *others) in grouped(own, "workload").items():
             row = {"runtime": runtime, "model": workload, "ms_1": mine["ms_1"], "snr_db": mine["snr_db"]}
-            if "error" not in theirs:
-                ratios.append(mine["ms_1"] / theirs["ms_1"])
-                row |= {
-                    "dB over stock": f"{mine['snr_db'] - theirs['snr_db']:+.1f}",
-                    "size against stock": f"{mine['mb'] / theirs['mb']:.2f}x",
-                }
-            result.append(row | {"time against stock": theirs.get("error") or f"{ratios[-1]:.2f}x"})
-        result.append(
-            {
-                "runtime": runtime,
-                "model": "geometric mean",
-                "time against stock": f"{geometric_mean(ratios):.2f}x",
-            }
-        )
+            working = [one for one in others if "error" not in one and one["snr_db"] > USABLE_DB]
+            floats = [one for one in working if "float" in one["file"]]
+            int8 = [one for one in working if one not in floats]
+            row["dB over int8"] = (
+                f"{mine['snr_db'] - max(one['snr_db'] for one in int8):+.1f}" if int8 else ""
+            )
+            for title, key, peers in (
+                ("size against int8", "mb", int8),
+                ("time against float", "ms_1", floats),
+                ("time against int8", "ms_1", int8),
+                ("A76 against float", "pi5", floats),
+                ("A76 against int8", "pi5", int8),
+            ):
+                if peers and key in mine:
+                    ratios[title].append(mine[key] / min(one[key] for one in peers))
+                    row[title] = f"{ratios[title][-1]:.2f}x"
+            row["fastest int8"] = min(int8, key=lambda one: one["ms_1"])["file"] if int8 else "none runs"
+            result.append(row)
+        means = {title: f"{geometric_mean(found):.2f}x of {len(found)}" for title, found in ratios.items()}
+        result.append({"runtime": runtime, "model": "geometric mean", **means})
     return result

@@ -24,12 +24,15 @@ from attn_runtime.interpreters.calling import open_interpreter
 from attn_runtime.model import load
 from attn_runtime.verify.measures import decibels, energy
 
-RACE_SECONDS, MIN_ROUNDS, TURN_SECONDS, TEXT_LENGTH = 0.3, 5, 0.01, 128
+RACE_SECONDS, MIN_ROUNDS, TURN_SECONDS = 0.3, 5, 0.01
+LENGTH_STEP = 8  # between the lengths of a peer's static files for text
 Runner = Callable[[Arrays], Array]
 
 
 def _runner(path: Path, runtime: str, threads: int, output: str) -> Runner:
     """Our bundles run through `Model.run`, with its checks; the peers get the bare interpreter."""
+    if path.suffix == ".tflite" and path.is_dir():
+        return _by_length(path, runtime, threads, output)
     if path.is_dir():
         model = load(path, runtime=runtime, threads=threads)
         return lambda feed: model.run(feed)[output]
@@ -45,14 +48,34 @@ def _runner(path: Path, runtime: str, threads: int, output: str) -> Runner:
         return pooled / np.linalg.norm(pooled)
 
     def stock(feed: Arrays) -> Array:
-        if "input_ids" in feed:
-            feed = {
-                name: np.pad(array, [(0, 0), (0, TEXT_LENGTH - array.shape[1])])
-                for name, array in feed.items()
-            }
         return interpreter("serving_default", feed)[output]
 
     return published if path.name.startswith("published") else stock
+
+
+def _by_length(folder: Path, runtime: str, threads: int, output: str) -> Runner:
+    runners = {int(file.stem): _runner(file, runtime, threads, output) for file in folder.iterdir()}
+
+    def padded(feed: Arrays) -> Array:
+        count = feed["input_ids"].shape[1]
+        zeros = np.zeros((1, -count % LENGTH_STEP), np.int32)
+        return runners[count + zeros.size]({name: np.hstack([ids, zeros]) for name, ids in feed.items()})
+
+    return padded
+
+
+def _timed_feeds(feeds: list[Arrays]) -> list[Arrays]:
+    is_mixed = len({next(iter(feed.values())).shape for feed in feeds}) > 1
+    return feeds[: 24 if is_mixed else 1]
+
+
+def _count(run: Runner, feeds: list[Arrays], expected: Array) -> dict[str, float]:
+    got = run(feeds[0])
+    os.getppid()  # icount.c reports at each of these calls
+    for feed in feeds:
+        run(feed)
+    os.getppid()
+    return {"snr_db": decibels(energy(expected), energy(np.nan_to_num(got) - expected)), "calls": len(feeds)}
 
 
 def _judge(start: Callable[[], Runner], feeds: list[Arrays], expected: list[Array]) -> dict[str, float]:
@@ -76,8 +99,6 @@ def _judge(start: Callable[[], Runner], feeds: list[Arrays], expected: list[Arra
 
 def _race(runners: list[Runner], feeds: list[Arrays]) -> list[float]:
     """Median milliseconds per call. Files take turns, so that they all meet the same noise."""
-    mixed = len({next(iter(feed.values())).shape for feed in feeds}) > 1
-    feeds = feeds[: 24 if mixed else 1]
     times: list[list[float]] = [[] for _ in runners]
     deadline = time.perf_counter() + RACE_SECONDS * len(runners)
     while len(times[0]) < MIN_ROUNDS or time.perf_counter() < deadline:
@@ -102,13 +123,8 @@ def main(mode: str, runtime: str, threads: str, vectors_file: str, *files: str) 
     if mode == "judge":
         return _judge(start, feeds, expected)
     if mode == "race":
-        return _race(list(map(start, files)), feeds)
-    run = start()
-    run(feeds[0])
-    os.getppid()  # icount.c reports at each of these calls
-    got = run(feeds[0])
-    os.getppid()
-    return {"snr_db": decibels(energy(expected[0]), energy(np.nan_to_num(got) - expected[0]))}
+        return _race(list(map(start, files)), _timed_feeds(feeds))
+    return [_count(start(file), _timed_feeds(feeds), expected[0]) for file in files]
 
 
 if __name__ == "__main__":
