@@ -126,13 +126,13 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def _static(workload: Workload, path: Path) -> None:
+def _static(base: str, workload: Workload, path: Path, **settings: Any) -> None:
     unsigned = {
         "activation_type": quantization.QuantType.QUInt8,
         "weight_type": quantization.QuantType.QUInt8,
     }
     quantization.quantize_static(
-        file_of("ONNX float", workload), path, _Reader(_feeds(workload)), per_channel=True, **unsigned
+        file_of(base, workload), path, _Reader(_feeds(workload)), per_channel=True, **unsigned | settings
     )
 
 
@@ -173,7 +173,10 @@ ONNX: dict[str, Maker] = {
     "ORT dynamic uint8, products": partial(_dynamic, "ONNX float, prepared", **_PRODUCTS, **_UINT8),
     "ONNX float, unrolled": partial(_unrolled, _tf2onnx),
     "ORT dynamic, unrolled": partial(_dynamic, "ONNX float, unrolled", **_PRODUCTS),
-    "ORT static": _static,
+    "ORT static": partial(_static, "ONNX float"),
+    "ORT static, products": partial(
+        _static, "ONNX float, prepared", op_types_to_quantize=["Conv", "Gather", "Gemm", "MatMul"]
+    ),
     "ORT optimizer": partial(_optimized, "ONNX float"),
     "ORT optimizer dynamic": partial(_dynamic, "ORT optimizer"),
     "ORT int4": _ort_int4,

@@ -24,7 +24,8 @@ _INT8 = [
 ]
 _WHOLE_MODELS = [
     *("TFLite float", "TFLite dynamic", "TFLite full int8"),
-    *("ONNX float", "ORT dynamic", "ORT dynamic, products", "ORT dynamic uint8, products", "ORT static"),
+    *("ONNX float", "ORT dynamic", "ORT dynamic, products", "ORT dynamic uint8, products"),
+    "ORT static, products",
 ]
 _UNROLLED = [name for name in (*peers.TFLITE, *peers.ONNX) if name.endswith("unrolled")]
 _MAIN = [

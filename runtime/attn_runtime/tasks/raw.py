@@ -50,7 +50,7 @@ def _require_prepared(settings: Images, spec: TensorSpec, array: Array) -> None:
     low, high = min(settings.low), max(settings.high)
     pictures = array.reshape(len(array) if array.ndim == len(spec.shape) else 1, -1)
     for picture in pictures[pictures.max(1) > high + (high - low)]:
-        if picture.min() >= 0:
+        if picture.min() >= 0 and picture.max() <= 255:
             raise AttnError(
                 f"input {spec.name!r} has floats from {picture.min():g} to {picture.max():g}; floats are "
                 f"taken as prepared pixels, which run from {low:g} to {high:g}. Pass raw pixels as uint8."
