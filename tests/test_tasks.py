@@ -117,11 +117,12 @@ def test_a_reranker_is_calibrated_and_judged_on_pairs(reranking, reranker, tmp_p
         ("B-X B-X I-X I-Y", ["X:a", "X:b c", "Y:d"]),
         ("S-X I-X E-X I-X", ["X:a", "X:b c", "X:d"]),
         ("X X Y O", ["X:a b", "Y:c"]),
+        ("E-MAIL E-MAIL O U-BOAT", ["E-MAIL:a b", "U-BOAT:d"]),
     ],
 )
 def test_words_join_into_entities(tags, expected):
     words = [Word(at, at + 1, 2 * at, 2 * at + 1) for at in range(4)]
-    found = joined("a b c d", words, [(tag, 0.5) for tag in tags.split()])
+    found = joined("a b c d", words, [(tag, 0.5) for tag in tags.split()], tags.split())
     assert [f"{one.label}:{one.text}" for one in found] == expected
 
 
@@ -146,6 +147,18 @@ def test_entities_of_a_text_longer_than_the_model(tagger, monkeypatch):
     places = [at for at in range(len(LONG)) if LONG.startswith("cat", at)]
     assert len(places) > 3
     assert [one.start for one in tagger.entities(LONG)] == places
+
+
+def test_a_word_is_labelled_in_the_window_that_shows_most_around_it(tagger, monkeypatch):
+    def blind_at_the_edges(samples, progress=None):
+        """It misses the two words at each end of a window."""
+        found = [1 * (one["input_ids"] == VOCABULARY.index("cat")) for one in samples]
+        for tags in found:
+            tags[:, :3] = tags[:, -3:] = 0
+        return [{"logits": np.eye(3)[tags]} for tags in found]
+
+    monkeypatch.setattr(tagger, "run_all", blind_at_the_edges)
+    assert [one.start for one in tagger.entities("cat " * 70)] == list(range(8, 4 * 68, 4))
 
 
 @pytest.mark.parametrize(("room", "overlap"), [(1, 0), (2, 1), (5, 0), (7, 3), (22, 21), (999, 9)])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,36 @@ def test_words_are_where_transformers_finds_their_tokens(tmp_path, name):
             theirs = text[offsets[word.first][0] : offsets[word.stop - 1][1]]
             # An accent that is a character of its own stays with its letter here, and not there.
             assert text[word.start : word.end].strip("\u0301\u09bc") == theirs.strip().strip("\u0301\u09bc")
+
+
+def work_of(tokenizer, text):
+    """The lines of Python that find a text's windows, and the characters that its chunks then hold."""
+    lines, before = 0, sys.gettrace()
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return count
+
+    sys.settrace(count)
+    try:
+        windows = Document.of(tokenizer, text, "the text").windows(126, 31)
+    finally:
+        sys.settrace(before)
+    return lines, sum(one.words[-1].end - one.words[0].start for one in windows)
+
+
+@pytest.mark.parametrize("name", ["xlm-roberta", "uncased", "roberta"])
+@pytest.mark.parametrize(
+    "unit",
+    ["\u732b" * 96 + "\u72ac", "\u72ac", "\u72ac ", "a\u2603", "cat", "\u0301", "\u200b", " "],
+    ids=lambda unit: ascii(unit[-2:]),
+)
+def test_a_long_text_takes_work_in_proportion(tmp_path, name, unit):
+    tokenizer = tokenizer_of(tmp_path, name)
+    short, long = (work_of(tokenizer, f" a{unit * (size // len(unit))} a") for size in (1000, 4000))
+    assert long[0] < 5 * short[0]
+    assert long[1] < 5 * short[1]
 
 
 def test_the_oldest_tokenizers_give_the_same_ids(tmp_path):

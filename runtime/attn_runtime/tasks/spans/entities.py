@@ -16,8 +16,9 @@ from attn_runtime.tasks.spans.words import Word
 from attn_runtime.tasks.tokenizer import Tokenizer
 
 OUTSIDE = "O"
-# The prefixes of the BIO, BIOES and BILOU schemes.
-_OPENING, _CLOSING, _INSIDE = ("B-", "S-", "U-"), ("E-", "L-", "S-", "U-"), ("I-",)
+# The prefixes of the BIO scheme, and what they and those of BIOES and BILOU do to an entity.
+_BIO = ("B-", "I-")
+_OPENING, _CLOSING = ("B-", "S-", "U-"), ("E-", "L-", "S-", "U-")
 
 
 class Entity(NamedTuple):
@@ -45,18 +46,23 @@ def find(
                 best[word] = (margin, rows[at])
     words = sorted(best)
     tags = labels.best(task, np.reshape([best[word][1] for word in words], (-1, len(task.labels))))
-    return list(joined(document.text, words, tags))
+    return list(joined(document.text, words, tags, task.labels))
 
 
-def joined(text: str, words: Sequence[Word], tags: Sequence[tuple[str, float]]) -> Iterator[Entity]:
+def joined(
+    text: str, words: Sequence[Word], tags: Sequence[tuple[str, float]], names: Sequence[str]
+) -> Iterator[Entity]:
+    """`names` are all the model's labels. If they follow no scheme, then one such as E-MAIL has no prefix."""
+    has_scheme = any(name.startswith(_BIO) for name in names)
     groups: list[tuple[str, list[int]]] = []
     is_open = False
     for index, (tag, _) in enumerate(tags):
-        label = tag[2:] if tag.startswith(_OPENING + _CLOSING + _INSIDE) else tag
-        if not is_open or tag.startswith(_OPENING) or label != groups[-1][0]:
+        prefix = tag[:2] if has_scheme and tag.startswith(_BIO + _OPENING + _CLOSING) else ""
+        label = tag.removeprefix(prefix)
+        if not is_open or prefix in _OPENING or label != groups[-1][0]:
             groups.append((label, []))
         groups[-1][1].append(index)
-        is_open = not tag.startswith(_CLOSING)
+        is_open = prefix not in _CLOSING
     for label, own in groups:
         if label != OUTSIDE:
             start, end = words[own[0]].start, words[own[-1]].end

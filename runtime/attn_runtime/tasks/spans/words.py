@@ -17,6 +17,7 @@ from attn_runtime.tasks.tokenizer import Spelling
 
 _SPACE_MARK = "\u2581"  # SentencePiece's
 _LOOK_AHEAD = 10_000  # characters that a run of unknown tokens may cover
+_LONGEST_WORD = 100  # tokens; every chunk that has a part of a word holds all of its text
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
@@ -89,9 +90,10 @@ class _Matcher:
             end += 1
         return self.owners[start], end
 
-    def end_of_word(self, spelling: Spelling) -> int:
-        stop = self.at + 1
-        while stop < len(self.owners):
+    def end_of_word(self, spelling: Spelling, limit: int) -> int:
+        """It looks no further than `limit`, as a text without spaces is one word."""
+        stop = min(self.at + 1, limit)
+        while stop < limit:
             left, right = self.owners[stop - 1], self.owners[stop]
             between = self.text[left : right + 1]
             if left != right and any(_ends_a_word(one, spelling) for one in between):
@@ -119,11 +121,11 @@ def _spans(text: str, plain: Sequence[str], spelling: Spelling) -> Iterator[tupl
             matcher.at = matcher.next_place(wanted)
             yield matcher.take(matcher.at + len(wanted) * matcher.folded.startswith(wanted, matcher.at))
         elif spelling.continuation:  # WordPiece's unknown token stands for one whole word
-            yield matcher.take(matcher.end_of_word(spelling))
+            yield matcher.take(matcher.end_of_word(spelling, len(matcher.folded)))
         else:  # and SentencePiece's for a run of characters
             following = bisect(known, index)
             stop = matcher.next_place(folded[known[following]] if following < len(known) else None)
-            yield matcher.take(min(stop, matcher.end_of_word(spelling)))
+            yield matcher.take(matcher.end_of_word(spelling, stop))
 
 
 def words_of(text: str, pieces: Sequence[str], spelling: Spelling) -> list[Word]:
@@ -132,7 +134,7 @@ def words_of(text: str, pieces: Sequence[str], spelling: Spelling) -> list[Word]
     plain = list(_decoded(pieces)) if spelling.is_byte_level else [one.removeprefix(mark) for one in pieces]
     words: list[Word] = []
     for index, span in enumerate(_spans(text, plain, spelling)):
-        last = words[-1] if words and words[-1].stop == index else None
+        last = words[-1] if words and words[-1].stop == index < words[-1].first + _LONGEST_WORD else None
         if span is None:  # white space, an accent, or the later bytes of a character
             if last and not (plain[index].isspace() or _SPACE_MARK in plain[index]):
                 words[-1] = last._replace(stop=index + 1)
