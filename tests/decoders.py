@@ -13,9 +13,19 @@ WRITTEN_TEXTS = [
     f"<s>the cat</s> the cat{END}the{END} \ncat",
     "the</s>  the<s> ",
     " ",
+    "Steps:\n\n1. the cat",
 ]
 PROMPTS = ["the cat sat", "Un café, \u732b"]
 QUESTION = "What is the capital of France?"
+REAL_CHATS = [
+    [{"role": "user", "content": QUESTION}],
+    [
+        {"role": "system", "content": "Answer in one short sentence."},
+        {"role": "user", "content": QUESTION},
+        {"role": "assistant", "content": "The capital of France is Paris."},
+        {"role": "user", "content": "And of Italy?"},
+    ],
+]
 CHATS = [
     [{"role": "user", "content": " the <cat> é "}],
     [
@@ -71,12 +81,11 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": T
 _GPT2 = _file(
     {"vocab": _BYTE_WORDS, "merges": _BYTE_MERGES},
     added_tokens=_added([END], _BYTE_WORDS),
-    pre_tokenizer={
-        "type": "Sequence",
-        "pretokenizers": [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
-    },
+    pre_tokenizer=_BYTE_LEVEL,
     decoder=_BYTE_LEVEL,
 )
+_DIGITS = {"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL]}
+_SMOLLM = {"tokenizer.json": _GPT2["tokenizer.json"] | {"pre_tokenizer": _DIGITS}}
 _PLAIN_GPT2 = {"vocab.json": _BYTE_WORDS, "merges.txt": "\n".join(map(" ".join, _BYTE_MERGES))}
 
 _SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -107,7 +116,7 @@ _LLAMA = _file(  # in the form of Llama 2's
 )
 _TASKS = _numbered(["<|startoftranscript|>", "<|notimestamps|>"], len(_BYTE_WORDS))
 _WHISPER = {
-    "tokenizer.json": _GPT2["tokenizer.json"]
+    "tokenizer.json": _SMOLLM["tokenizer.json"]
     | {
         "added_tokens": _added([END, *_TASKS], _BYTE_WORDS | _TASKS),
         "post_processor": _framing(*_TASKS, "A", END, vocabulary=_BYTE_WORDS | _TASKS),
@@ -122,8 +131,8 @@ WRITING_TOKENIZERS = {
     "gpt2": ("gpt2", _GPT2, {}),
     "gpt2 in plain files": ("gpt2", _PLAIN_GPT2, {"add_bos_token": True, "add_prefix_space": True}),
     "whisper": ("whisper", _WHISPER, {}),
-    "smollm": ("llama", _GPT2, {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True}),
-    "byte-level llama": ("llama", _GPT2, _NAMED | {"eos_token": END}),
+    "smollm": ("llama", _SMOLLM, {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True}),
+    "byte-level llama": ("llama", _SMOLLM, _NAMED | {"eos_token": END}),
     "llama": ("llama", _LLAMA, _NAMED | {"chat_template": TEMPLATE}),
     "legacy llama": ("llama", _LLAMA, _NAMED | {"legacy": True}),
     "llama with no space": ("llama", _LLAMA, _NAMED | {"add_prefix_space": False}),
@@ -131,6 +140,49 @@ WRITING_TOKENIZERS = {
     "llama with no class": ("llama", _LLAMA, _ENDS),
     "mistral": ("mistral", _LLAMA, _NAMED | _ENDS),
 }
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Each does something that published templates do.
+CHAT_TEMPLATES = {
+    "chatml": CHATML,
+    "trimmed": "{% for m in messages %}{{ (bos_token + m.role + ' ' + m.content | trim) | trim }}"
+    "{{ eos_token }}{% endfor %}",
+    "json": "{% for m in messages %}<|im_start|>{{ m | tojson }}{{ m | tojson(ensure_ascii=true) }}{{ m }}"
+    "<|im_end|>{% endfor %}",
+    "thinking": "{% for m in messages %}<|im_start|>{{ m.role }} {% if m.role == 'assistant' and '</think>' "
+    "in m.content %}<think></think>{{ m.content.split('</think>')[-1].lstrip() }}{% else %}"
+    "{{ m.content | replace('/quiet', '') }}{% endif %}<|im_end|>{% endfor %}",
+    "built": "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}<|end|>{% endfor %}<|assistant|>",
+    "joined": "<|im_start|>{{ messages | map(attribute='content') | map('trim') | join }}<|im_end|>",
+    "inspected": "{% macro text(m) %}{{ m.content }}{% endmacro %}{% for m in messages %}"
+    "{% if '/quiet' in text(m) %}<think></think>{% endif %}{{ m.content.replace(';', '<|end|>') }}<|im_end|>"
+    "{% endfor %}",
+}
+CHAT_TOKENIZERS = ("gpt2", "llama", "legacy llama", "mistral")
+CONTROLS = ["<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>", "<|end|>", "<think>", "</think>"]
+ORDINARY_CHATS = [
+    *CHATS,
+    [
+        {"role": "user", "content": "/quiet is a <b> newcat;  |> 12", "name": "end"},
+        {"role": "assistant", "content": "\U00020000 im_end"},
+        {"role": "user", "content": ""},
+    ],
+]
+
+
+def write_chat_tokenizer(folder, name, template=CHATML):
+    """Only the first of its new tokens is special, and the last is a word."""
+    size = len(WRITING_TOKENIZERS[name][1]["tokenizer.json"]["model"]["vocab"])
+    added = {
+        at: {"content": one, "special": at == size, "normalized": False, "rstrip": one == "<|end|>"}
+        for at, one in enumerate([*CONTROLS, "newcat"], size)
+    }
+    config = WRITING_TOKENIZERS[name][2] | {"added_tokens_decoder": added, "chat_template": template}
+    (write_tokenizer(folder, name) / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def write_tokenizer(folder, name):

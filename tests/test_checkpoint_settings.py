@@ -9,14 +9,19 @@ import threading
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from attn_export.options import Options
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.tasks import labels
+from attn_runtime.tasks.tokenizer import Tokenizer
 from tests.checkpoints import change_tensors, checkpoint, recorded, write_json
 from tests.conftest import run
+from tests.lowering import LOWERED, write_lowering_encoder
+from tests.preprocessors import TEXTS
 
+INDEX = "model.safetensors.index.json"
 TRANSFORMER = {"path": "", "type": "sentence_transformers.base.modules.transformer.Transformer"}
 
 
@@ -94,6 +99,67 @@ def test_refusals_need_no_weights(tmp_path, name, config, files, message):
         write_json(folder, file, content)
     with pytest.raises(AttnError, match=message):
         opened(folder)
+
+
+def write_shards(folder, tensors, count):
+    places = {name: f"model-{at % count + 1:05}-of-{count:05}.safetensors" for at, name in enumerate(tensors)}
+    for shard in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == shard}, folder / shard)
+    write_json(folder, INDEX, {"metadata": {}, "weight_map": places})
+
+
+def sharded(folder):
+    """Saved in two shards, over an older model in three."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    write_shards(folder, {name: -one for name, one in tensors.items()}, 3)
+    write_shards(folder, tensors, 2)
+    return folder
+
+
+def test_the_one_file_decides_and_then_the_index(tmp_path):
+    expected = recorded("transformers.npz", "bert-cls")["embedding"]
+    folder = sharded(checkpoint(tmp_path, "bert-cls"))
+    np.testing.assert_allclose(outputs(folder, "bert-cls")["embedding"], expected, atol=1e-4)
+    tensors = load_file(checkpoint(tmp_path, "bert-cls") / "model.safetensors")
+    write_shards(folder, {name: -one for name, one in tensors.items()}, 2)
+    np.testing.assert_allclose(outputs(folder, "bert-cls")["embedding"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        (None, f"no {INDEX} to name its shards"),
+        ([], "has no weight_map"),
+        ({"weight_map": {"a": "lost.safetensors"}}, "is missing lost.safetensors"),
+        ({"weight_map": {"a": "../other.safetensors"}}, "in its own folder"),
+        ({"weight_map": {"a": "pytorch_model.bin"}}, "expected a .safetensors file"),
+    ],
+)
+def test_shards_without_a_sound_index(tmp_path, index, message):
+    folder = sharded(checkpoint(tmp_path, "bert"))
+    (folder / INDEX).unlink()
+    if index is not None:
+        write_json(folder, INDEX, index)
+    with pytest.raises(AttnError, match=message):
+        opened(folder)
+
+
+@pytest.mark.parametrize("name", LOWERED)
+def test_lower_casing_as_in_sentence_transformers(tmp_path, name):
+    original = opened(write_lowering_encoder(tmp_path, name))
+    tokenizer = Tokenizer(original.tokenizer)
+    rows = [original.expected(tokenizer.encode(text, 32, False))["embedding"][0] for text in TEXTS]
+    np.testing.assert_allclose(rows, recorded("texts.npz", f"lowered {name}")["embedding"], atol=1e-5)
+    assert tokenizer.spelling.splits_ideographs == (name != "accents kept")
+
+
+@pytest.mark.parametrize("name", ["roberta", "mpnet-labels"])
+def test_a_padding_token_inside_a_text_takes_no_position(tmp_path, name):
+    arrays = recorded("texts.npz", f"padded {name}")
+    inputs = {key: arrays[key].astype(np.int32) for key in ("input_ids", "attention_mask")}
+    logits = opened(checkpoint(tmp_path, name)).expected(inputs)["logits"]
+    np.testing.assert_allclose(logits, arrays["logits"], atol=1e-4)
 
 
 def test_a_regression_gives_its_raw_value(tmp_path):
@@ -180,7 +246,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 def test_downloads(tmp_path):
-    checkpoint(tmp_path, "bert-mean")
+    sharded(checkpoint(tmp_path, "bert-mean"))
     checkpoint(tmp_path, "bert-cls")
     checkpoint(tmp_path, "bert", model_type="mamba")
     checkpoint(tmp_path, "vit").rename(tmp_path / "gated")
@@ -220,3 +286,4 @@ for name in ("bert-mean", "bert-cls"):
     assert (online, offline) == ("embedding", "embedding")
     assert "is missing modules.json" in partial
     assert {path.split("/")[2] for path in server.paths if "safetensors" in path} == {"bert-mean", "bert-cls"}
+    assert not any("of-00003" in path for path in server.paths)

@@ -5,16 +5,20 @@ Run from the project's root: python -m tests.recorded.record
 
 import json
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
 import transformers as hf
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from sentence_transformers import SentenceTransformer
 
 from tests import decoders
-from tests.checkpoints import RECORDED, SENTENCES, seeded, write_checkpoint
+from tests.checkpoints import RECORDED, SENTENCES, checkpoint, seeded, write_checkpoint
+from tests.lowering import LOWERED, write_lowering_encoder
 from tests.preprocessors import (
     PAIRS,
     PICTURE_SIZES,
@@ -228,6 +232,38 @@ def greedy(model, tokenizer, prompt, count):
     return {"prompt": ids, "ids": new, "text": tokenizer.decode(new, skip_special_tokens=True)}
 
 
+def with_own_splitting(tokenizer, file):
+    """The one place where bundles leave transformers, which drops SmolLM2's splitting of digits."""
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.Tokenizer.from_file(str(file)).pre_tokenizer
+    return tokenizer
+
+
+def record_chats(scratch):
+    recorded = {}
+    for name, (key, template) in product(decoders.CHAT_TOKENIZERS, decoders.CHAT_TEMPLATES.items()):
+        folder = decoders.write_chat_tokenizer(scratch / f"chat-{name}", name, template)
+        apply = hf.AutoTokenizer.from_pretrained(folder).apply_chat_template
+        recorded[f"{name}/{key}"] = [
+            apply(chat, add_generation_prompt=True)["input_ids"] for chat in decoders.ORDINARY_CHATS
+        ]
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(one)}" for name, one in recorded.items())
+    (RECORDED / "chats.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+def record_texts(scratch):
+    """Whole models on text, where the tokenizer alone does not decide the result."""
+    arrays = {}
+    for name in LOWERED:
+        model = SentenceTransformer(str(write_lowering_encoder(scratch / f"lowered-{name}", name)))
+        arrays[f"lowered {name}/embedding"] = model.encode(TEXTS)
+    for name in ("roberta", "mpnet-labels"):
+        model = TINY[name][0].from_pretrained(checkpoint(scratch / "padded", name))
+        ids = np.array([[0, 9, 1, 7, 1, 1, 8, 2]])  # as from a text that spells <pad>
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        arrays |= {f"padded {name}/{key}": one for key, one in (inputs | outputs_of(model, inputs)).items()}
+    np.savez_compressed(RECORDED / "texts.npz", **arrays)
+
+
 def record_decoders(scratch):
     recorded, arrays = {"checkpoints": {}, "written": {}, "tokenizers": {}}, {}
     for name, (kind, config) in DECODERS.items():
@@ -251,6 +287,8 @@ def record_decoders(scratch):
             recorded["written"][name] = [greedy(model, tokenizer, one, 16) for one in prompts]
     for name in decoders.WRITING_TOKENIZERS:
         tokenizer = hf.AutoTokenizer.from_pretrained(decoders.write_tokenizer(scratch / name, name))
+        if name == "smollm":
+            with_own_splitting(tokenizer, scratch / name / "tokenizer.json")
         ids = [tokenizer(text).input_ids for text in decoders.WRITTEN_TEXTS]
         recorded["tokenizers"][name] = {"ids": ids, "texts": tokenizer.decode(ids, skip_special_tokens=True)}
     tokenizer = hf.AutoTokenizer.from_pretrained(scratch / "llama")
@@ -259,15 +297,14 @@ def record_decoders(scratch):
     for name in REAL_DECODERS:
         model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
         tokenizer = hf.AutoTokenizer.from_pretrained(name)
+        with_own_splitting(tokenizer, hf_hub_download(name, "tokenizer.json"))
         ids = tokenizer(" ".join(SENTENCES), return_tensors="np").input_ids
         arrays |= {
             f"{name}/input_ids": ids,
             f"{name}/logits": model(torch.tensor(ids)).logits.numpy()[..., :64],
         }
-        chat = [{"role": "user", "content": decoders.QUESTION}]
-        recorded["written"][name] = [
-            greedy(model, tokenizer, chat if tokenizer.chat_template else SENTENCES[0], 16)
-        ]
+        prompts = decoders.REAL_CHATS if tokenizer.chat_template else SENTENCES[:1]
+        recorded["written"][name] = [greedy(model, tokenizer, one, 16) for one in prompts]
         recorded["tokenizers"][name] = {"ids": [tokenizer(text).input_ids for text in decoders.WRITTEN_TEXTS]}
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(one)}" for name, one in recorded.items())
     (RECORDED / "decoders.json").write_text(f"{{\n{lines}\n}}\n")
@@ -316,3 +353,5 @@ if __name__ == "__main__":
         record_images(Path(folder))
         record_real()
         record_decoders(Path(folder))
+        record_chats(Path(folder))
+        record_texts(Path(folder))

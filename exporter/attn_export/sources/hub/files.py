@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _SETTINGS = [
     *("vocab.txt", "vocab.json", "merges.txt"),
     *("generation_config.json", "chat_template.jinja"),
 ]
-_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,38 @@ class Files:
             raise AttnError(f"{path} is not valid JSON ({first_line(error)}). Download it again.") from None
 
     def weights(self) -> list[Path]:
+        """As in transformers: the one file, or else the shards that the index names. Others may be stale."""
+        if self._fetched([_WEIGHTS]):
+            return [self.folder / _WEIGHTS]
+        if not self._fetched([_INDEX]):
+            raise AttnError(
+                f"{self.name} has no {_WEIGHTS}, and no {_INDEX} to name its shards. Pickled weights such as "
+                "pytorch_model.bin are never opened; save the model again with save_pretrained."
+            )
+        shards = self._shards()
+        if not self._fetched(shards):
+            missing = next(one for one in shards if not (self.folder / one).is_file())
+            raise AttnError(f"{self.name} is missing {missing}, which {_INDEX} names. Copy the whole folder.")
+        return [self.folder / one for one in shards]
+
+    def _fetched(self, files: list[str]) -> bool:
         if self.is_from_hub:
-            _download(self.name, _WEIGHTS, self.folder.name)
-        for pattern in _WEIGHTS:
-            if found := sorted(self.folder.glob(pattern)):
-                return found
-        raise AttnError(
-            f"{self.name} has no model.safetensors. Pickled weights such as pytorch_model.bin are never "
-            "opened; save the model again with save_pretrained."
-        )
+            _download(self.name, list(map(glob.escape, files)), self.folder.name)
+        return all((self.folder / one).is_file() for one in files)
+
+    def _shards(self) -> list[str]:
+        index = self.json(_INDEX)
+        places = index.get("weight_map") if isinstance(index, dict) else None
+        if not (places and isinstance(places, dict)):
+            raise AttnError(f"{self.name}: {_INDEX} has no weight_map. Save the model again.")
+        shards = sorted(set(map(str, places.values())))
+        for path in map(Path, shards):
+            if path.anchor or ".." in path.parts or path.suffix != ".safetensors":
+                raise AttnError(
+                    f"{self.name}: {_INDEX} names {str(path)!r}; expected a .safetensors file in its own "
+                    "folder. Save the model again with save_pretrained."
+                )
+        return shards
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:

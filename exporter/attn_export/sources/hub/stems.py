@@ -23,14 +23,18 @@ from attn_runtime.bundle.task import Images
 MASK = "attention_mask"
 
 
-def text_stem(checkpoint: Checkpoint, stack: Stack, first_position: int = 0) -> Stem:
-    """Word, position and segment embeddings. With `first_position`, only real tokens count as positions."""
+def text_stem(checkpoint: Checkpoint, stack: Stack, padding_id: int | None = None) -> Stem:
+    """Word, position and segment embeddings.
+
+    With a `padding_id`, that token has the position of its id, and the others count on from there.
+    """
     tensors, width = checkpoint.tensors, stack.width
     table = tensors.get("embeddings.word_embeddings.weight", None, width)
     words = filled(
         keras.layers.Embedding(*table.shape, embeddings_initializer="zeros", name="words"), (None,), table
     )
-    positions = tensors.get("embeddings.position_embeddings.weight", None, width)[first_position:]
+    positions = tensors.get("embeddings.position_embeddings.weight", None, width)[padding_id:]
+    reserved = 0 if padding_id is None else 1
     normalize = norm(checkpoint, "embeddings.LayerNorm", "embedding_norm", stack)
     inputs = [
         TensorSpec("input_ids", "int32", (BATCH, SEQ), len(table), role=Role.TOKENS),
@@ -44,21 +48,23 @@ def text_stem(checkpoint: Checkpoint, stack: Stack, first_position: int = 0) -> 
 
     def placed(ids: Tensor) -> Tensor:
         if ids.shape[1] is None:
-            return tf.constant(positions + segments[0])[: tf.shape(ids)[1]]
-        return positions[: ids.shape[1]] + segments[0]
+            whole = tf.constant(positions + segments[0])
+            return whole if reserved else whole[: tf.shape(ids)[1]]
+        return positions[: ids.shape[1] + reserved] + segments[0]
 
     def run(given: Tensors) -> Tensor:
-        if first_position:
-            counted = tf.cumsum(tf.cast(given[MASK], tf.float32), 1)
-            added = tf.gather(placed(given["input_ids"]), tf.cast(tf.maximum(counted - 1, 0), tf.int32))
-        else:
+        if padding_id is None:
             added = placed(given["input_ids"])
+        else:  # a text may spell the padding token, so the mask alone does not tell
+            is_word = tf.cast(tf.not_equal(given["input_ids"], padding_id), tf.float32)
+            real = tf.cast(given[MASK], tf.float32) * is_word
+            added = tf.gather(placed(given["input_ids"]), tf.cast(tf.cumsum(real, 1) * real, tf.int32))
         x = words(given["input_ids"]) + added
         if "token_type_ids" in given:
             x += tf.gather(segments - segments[0], given["token_type_ids"])
         return normalize(x)
 
-    return Stem(tuple(inputs), [words, normalize], run, max_length=len(positions))
+    return Stem(tuple(inputs), [words, normalize], run, max_length=len(positions) - reserved)
 
 
 def patch_grid(checkpoint: Checkpoint, size: tuple[int, int]) -> tuple[int, int]:

@@ -82,7 +82,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         "MPNet",
         TEXT_HEADS,
         stack,
-        lambda: text_stem(checkpoint, stack, first_position=2),
+        lambda: text_stem(checkpoint, stack, padding_id=1),
         lambda: text_head(checkpoint, stack.width, "classifier.dense", "tanh", "classifier.out_proj"),
         masking=lambda: _masking(checkpoint, stack.heads),
     )

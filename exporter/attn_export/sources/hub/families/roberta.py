@@ -13,6 +13,6 @@ def describe(checkpoint: Checkpoint, class_prefix: str = "Roberta") -> Family:
         class_prefix,
         TEXT_HEADS,
         stack,
-        lambda: text_stem(checkpoint, stack, first_position=checkpoint.config.get("pad_token_id", 1) + 1),
+        lambda: text_stem(checkpoint, stack, padding_id=checkpoint.config.get("pad_token_id", 1)),
         lambda: text_head(checkpoint, stack.width, "classifier.dense", "tanh", "classifier.out_proj"),
     )

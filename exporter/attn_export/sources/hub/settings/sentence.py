@@ -38,7 +38,6 @@ def pooling_of(checkpoint: Checkpoint) -> Pooling | None:
         )
     checkpoint.require(
         _MODULE,
-        do_lower_case=False,
         processing_kwargs={},
         query_length=None,
         document_length=None,
@@ -60,6 +59,12 @@ def pooling_of(checkpoint: Checkpoint) -> Pooling | None:
         )
     mode = _mode(checkpoint, f"{folders[1]}/config.json")
     return Pooling(mode, "Normalize" in kinds, width, longest if _is_count(longest) else None)
+
+
+def lowers_case(checkpoint: Checkpoint) -> bool:
+    """Whether sentence-transformers lower-cases a text, whatever its tokenizer does."""
+    has_modules = checkpoint.files.find("modules.json") is not None
+    return has_modules and bool(checkpoint.settings(_MODULE).get("do_lower_case"))
 
 
 def _is_count(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """The tokenizer that transformers would build.
 
 For a named class, such as BertTokenizer, it takes only the vocabulary from tokenizer.json. The steps come
-from the class and from tokenizer_config.json.
+from the class and from tokenizer_config.json. `_has_own_splitting` is the one exception that we make.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from attn_export.sources.hub.checkpoint import Checkpoint
+from attn_export.sources.hub.settings.sentence import lowers_case
 from attn_runtime.errors import AttnError, first_line
 
 Fields = dict[str, Any]
@@ -29,6 +30,7 @@ _ROBERTA = {
 _GPT2 = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
 _LLAMA = {role: _ROBERTA[role] for role in ("bos", "eos", "unk")}
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
+_LOWERCASE = {"type": "Lowercase"}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CLASS_OF_TYPE = {
     "bert": "BertTokenizer",
@@ -197,6 +199,14 @@ def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return {f"{role}_token": _token(one)["content"] for role, one in named.items()}
 
 
+def _has_own_splitting(name: str, stored: Fields) -> bool:
+    """Many models borrow GPT-2's class for a tokenizer with more steps, as SmolLM2 does to split digits.
+
+    transformers 5 drops those steps, but the model was trained with them.
+    """
+    return name == "GPT2Tokenizer" and (stored.get("pre_tokenizer") or {}).get("type") == "Sequence"
+
+
 def _built(checkpoint: Checkpoint, name: str, stored: Fields) -> Fields:
     config = _config(checkpoint)
     vocabulary = stored["model"]["vocab"]
@@ -207,11 +217,16 @@ def _built(checkpoint: Checkpoint, name: str, stored: Fields) -> Fields:
     added = _added_tokens(checkpoint, stored, config, list(given.values()), ids)
     places = {token["content"]: token["id"] for token in added}
     parts = {key: stored.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor", "model")}
-    if steps:
+    if steps and not _has_own_splitting(name, stored):
         found = "BPE" if "merges" in stored["model"] else "WordPiece" if ids is vocabulary else "Unigram"
         if found != kind:
             raise checkpoint.unsupported(f"a {name} with a {found} vocabulary", f"one with {kind} is")
         parts |= steps(stored, config, special)
+    if lowers_case(checkpoint):
+        normalizer = parts["normalizer"]
+        others = normalizer.get("normalizers", [normalizer]) if normalizer else []
+        if _LOWERCASE not in others:
+            parts["normalizer"] = {"type": "Sequence", "normalizers": [_LOWERCASE, *others]}
     if framing:
         ends = {role: [special[role], places[special[role]]] for role in ("cls", "sep")}
         offsets = {"trim_offsets": True, "add_prefix_space": False} if framing == "RobertaProcessing" else {}
