@@ -9,11 +9,14 @@ import pytest
 
 import attn_runtime
 from attn_export.options import Options
+from attn_export.planning.planner import draft_plan, recipes_for
+from attn_export.sites.survey import take_survey
 from attn_export.sources.hub.checkpoint import opened
 from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.tasks.tokenizer import Tokenizer
+from attn_runtime.verify.parity import DIVERGENCE_AT_0_DB
 from tests.checkpoints import change_tensors, recorded, sentences, write_json
 from tests.conftest import OLD_PYTHON, needs_old_python, run
 from tests.decoders import (
@@ -116,6 +119,18 @@ def test_the_checkpoints_settings_for_writing(tmp_path):
     write_json(folder, "generation_config.json", {"eos_token_id": "end"})
     with pytest.raises(AttnError, match="eos_token_id = 'end'; expected token ids"):
         original_of(folder)
+
+
+def test_int4_holds_a_language_model_to_a_stricter_threshold(tmp_path):
+    original = original_of(decoder(tmp_path, "gpt2"))
+    draft = draft_plan(take_survey(original), {})
+
+    def threshold(task, **options):
+        return recipes_for(Options(**options), draft, task=task)[0].min_snr
+
+    assert 0.2 < DIVERGENCE_AT_0_DB * 10 ** (-threshold(original.task, precision="int4") / 10) < 0.26
+    assert threshold(original.task, precision="int4", min_snr=9) == 9
+    assert (threshold(original.task, precision="int8"), threshold(None, precision="int4")) == (25, 12)
 
 
 def test_lines_become_running_text(tmp_path):

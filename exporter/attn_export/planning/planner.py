@@ -18,6 +18,8 @@ from attn_export.planning.recipe import Recipe, candidates_for, float32_recipe
 from attn_export.quantize.plan import Plan
 from attn_export.quantize.statistics import Moments
 from attn_export.sites.survey import Survey
+from attn_runtime.bundle.generation import Generation
+from attn_runtime.bundle.task import Task
 
 Pass = Callable[[Plan, Recipe], Plan]
 
@@ -39,12 +41,14 @@ def make_plan(draft: Plan, recipe: Recipe, passes: Sequence[Pass] = PASSES) -> P
     return reduce(lambda plan, rewrite: rewrite(plan, recipe), passes, draft)
 
 
-def recipes_for(options: Options, draft: Plan, streams: bool = False) -> list[Recipe]:
+def recipes_for(
+    options: Options, draft: Plan, streams: bool = False, task: Task | None = None
+) -> list[Recipe]:
     """The recipes to try, best first. A file with nothing to round is called what it is."""
     # fp16 arithmetic is proved for a range of whole inputs, which a stream never sees.
     recipes = [
         one
-        for one in candidates_for(options, draft.wiring.is_one_layer)
+        for one in candidates_for(options, draft.wiring.is_one_layer, isinstance(task, Generation))
         if not (streams and one.half_arithmetic)
     ]
     kept = keep_floats(draft, recipes[0]).floats if recipes[0].is_quantized else {}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from attn_export.options import DEFAULT_MIN_SNR, FLOAT_PRECISIONS, Options
 
 CAREFUL_PRICE, WHOLE_MODEL_PRICE = 5e-5, 1e-3
+# For a language model in int4. It allows a KL divergence of 0.25; llama.cpp's Q4_0 has 0.26 on SmolLM2-135M.
+INT4_GENERATION_MIN_SNR = 18.0
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,14 @@ def float32_recipe(options: Options) -> Recipe:
     return Recipe("float32", "float32", max(options.min_snr or 0, DEFAULT_MIN_SNR["float32"]))
 
 
-def candidates_for(options: Options, is_one_layer: bool) -> list[Recipe]:
+def candidates_for(options: Options, is_one_layer: bool, generates: bool = False) -> list[Recipe]:
     """The candidates, best first. docs/precision.md has the evidence for each choice."""
     precision, is_onnx = options.precision, options.format == "onnx"
+    usual_snr = INT4_GENERATION_MIN_SNR if generates and precision == "int4" else DEFAULT_MIN_SNR[precision]
     plain = Recipe(
         precision,
         precision,
-        options.min_snr or DEFAULT_MIN_SNR[precision],
+        options.min_snr or usual_snr,
         rotation=32 if precision == "int4" else 16,
         limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
         symmetric=is_onnx,
