@@ -24,9 +24,17 @@ from attn_runtime.tasks.generation.sampling import Sampler
 from attn_runtime.tasks.generation.stopping import Stops
 from attn_runtime.tasks.generation.writing import Writing
 from attn_runtime.tasks.tokenizer import Tokenizer
-from tests.checkpoints import sentences
+from tests.checkpoints import sentences, write_json
 from tests.conftest import OLD_PYTHON, ROOT, assert_refused, needs_old_python, run, runtime_cli
-from tests.decoders import CHATS, PROMPTS, RICH_TEMPLATE, decoder, recorded_decoders, write_tokenizer
+from tests.decoders import (
+    CHATS,
+    PROMPTS,
+    RICH_TEMPLATE,
+    TEMPLATE,
+    decoder,
+    recorded_decoders,
+    write_tokenizer,
+)
 
 EXPECTED = recorded_decoders()
 ODDS = np.array([0.05, 0.4, 0.02, 0.25, 0.1, 0.18])
@@ -109,7 +117,8 @@ def test_no_stop_string_is_ever_shown(tokenizer, text, stops):
 
 def render(template, messages=CHATS[0]):
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    return chat.rendered(Prompts(chat_template=template, special_tokens=special), messages)
+    pieces, _ = chat.rendered(Prompts(chat_template=template, special_tokens=special), messages, ["</s>"])
+    return "".join(pieces)
 
 
 def test_a_template_renders_as_in_transformers():
@@ -227,6 +236,23 @@ def test_the_models_own_stop_token_ends_a_text(model):
     texts = (model.generate("", temperature=9, seed=seed) for seed in range(99))
     ended = next(one for one in texts if 2 in tokens_of(one))
     assert (ended.tokens.index(2), ended.reason) == (len(ended.tokens) - 1, "stop")
+
+
+@pytest.mark.slow
+def test_a_reply_ends_at_a_token_that_only_the_template_names(model, deploy, tmp_path):
+    folder, expected = decoder(tmp_path, "llama"), EXPECTED["written"]["llama"][2]
+    end = expected["ids"][3]
+    (piece,) = model.tokenizer.pieces([end])
+    template = TEMPLATE.replace("\n", f"{{{{ '{piece}' if m.role == 'assistant' }}}}\n")
+    settings = {"chat_template": template, "added_tokens_decoder": {end: {"content": piece}}}
+    write_json(folder, "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"} | settings)
+    tuned = deploy(folder, format="onnx")
+    reply = tuned.generate(CHATS[0], max_tokens=16)
+    assert (tokens_of(reply), reply.reason) == (expected["ids"][: expected["ids"].index(end) + 1], "stop")
+    as_string = f"<s>u:{CHATS[0][0]['content']}\na:"
+    assert tuned.tokenizer.ids(as_string) == expected["prompt"]
+    tuned.tokenizer.opening_ids = list  # the string has its own
+    assert tokens_of(tuned.generate(as_string, max_tokens=16)) == expected["ids"]
 
 
 def test_a_model_with_no_template_and_no_opening_token(bundles):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attn_runtime.arrays import MAX_LINE_CHARACTERS, Arrays
+from attn_runtime.bundle.generation import Prompts
 from attn_runtime.bundle.task import Text
 from attn_runtime.errors import AttnError, first_line
 
@@ -93,7 +94,7 @@ def _spelling(fields: dict[str, Any]) -> Spelling:
     model = fields["model"]
     unknown = model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
     is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(fields.get("pre_tokenizer")))
-    splits = bool((fields.get("normalizer") or {}).get("handle_chinese_chars"))
+    splits = any(step.get("handle_chinese_chars") for step in _steps(fields.get("normalizer")))
     continuation = model.get("continuing_subword_prefix") or ""
     steps = [*_steps(fields.get("normalizer")), *_steps(fields.get("pre_tokenizer"))]
     marks = [step for step in steps if _SPACE in (step.get("replacement"), step.get("content"))]
@@ -141,6 +142,7 @@ class Tokenizer:
     def __init__(self, definition: str, settings: Text | None = None, segments: bool = False) -> None:
         """`segments` is whether the model takes `token_type_ids`."""
         self._settings, self._segments = settings or Text(), segments
+        self.definition = definition if isinstance(settings, Prompts) else ""  # only chat reads it again
         try:
             import tokenizers
         except ImportError:
@@ -151,9 +153,10 @@ class Tokenizer:
             fields, version = json.loads(definition), tokenizers.__version__
             self.spelling = _spelling(fields)
             self._spaceless_starts = _without_metaspace(fields) if version.startswith("0.15.") else None
+            self.added_tokens: list[dict[str, Any]] = fields.get("added_tokens", [])
+            self.base_size = len(fields["model"]["vocab"])  # without the added tokens that extend it
             self._added = {
-                one["id"]: b"" if one["special"] else one["content"].encode()
-                for one in fields.get("added_tokens", ())
+                one["id"]: b"" if one["special"] else one["content"].encode() for one in self.added_tokens
             }
             plain = json.dumps(_portable(fields, version))
             del fields  # a large vocabulary should not be in memory three times

@@ -1,4 +1,4 @@
-"""Messages to a prompt, through the checkpoint's template."""
+"""Messages to the ids of a prompt, through the checkpoint's template."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from attn_runtime.bundle.generation import Prompts
 from attn_runtime.bundle.task import Preprocessor
 from attn_runtime.device.child import cause_of_death
 from attn_runtime.errors import AttnError, first_line
-from attn_runtime.tasks.tokenizer import require_text
+from attn_runtime.tasks.generation.controls import ControlTokens
+from attn_runtime.tasks.tokenizer import Tokenizer, require_text
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -39,24 +40,32 @@ def _checked(messages: Any) -> list[dict[str, Any]]:
     return list(map(dict, messages))
 
 
-def rendered(settings: Preprocessor, messages: Messages) -> str:
-    """The text up to where the assistant's reply starts."""
-    variables = {
-        "messages": _checked(messages),
-        "add_generation_prompt": True,
-        "tools": None,
-        "documents": None,
-    }
-    if not (isinstance(settings, Prompts) and settings.chat_template):
-        raise AttnError(
-            "got messages, and this model has no chat template: it only continues text. Give the prompt as a "
-            "string (with no --chat or --system), or export an instruction-tuned checkpoint."
-        )
+class Chat:
+    def __init__(self, settings: Preprocessor, tokenizer: Tokenizer) -> None:
+        if not (isinstance(settings, Prompts) and settings.chat_template):
+            raise AttnError(
+                "got messages, and this model has no chat template: it only continues text. Give the prompt "
+                "as a string (with no --chat or --system), or export an instruction-tuned checkpoint."
+            )
+        self._settings, self._controls = settings, ControlTokens(settings, tokenizer)
+
+    def encode(self, messages: Messages) -> tuple[list[int], list[int]]:
+        """The ids up to where the assistant's reply starts, and those that end the reply."""
+        ids = self._controls.ids
+        pieces, ends = rendered(self._settings, messages, list(ids))
+        ends.append(self._settings.special_tokens.get("eos_token", ""))
+        return self._controls.encode(pieces), [ids[one] for one in ends if one in ids]
+
+
+def rendered(settings: Prompts, messages: Messages, controls: list[str]) -> tuple[list[str], list[str]]:
+    """The prompt, as texts and the template's own control tokens by turns; and those that end a reply."""
     if not (find_spec("jinja2") and find_spec("markupsafe")):
         raise AttnError("chat needs the jinja2 package. Run `pip install jinja2`.")
     request = {
-        "template": settings.chat_template,
-        "variables": {**settings.special_tokens, **variables},
+        "source": settings.chat_template,
+        "messages": _checked(messages),
+        "variables": {**settings.special_tokens, "tools": None, "documents": None},
+        "controls": controls,
         "seconds": RENDER_SECONDS,
         "characters": MAX_LINE_CHARACTERS,
     }
@@ -75,4 +84,4 @@ def rendered(settings: Preprocessor, messages: Messages) -> str:
     reply = json.loads(process.stdout)
     if "error" in reply:
         raise AttnError(reply["error"])
-    return str(reply["text"])
+    return reply["pieces"], reply["ends"]

@@ -19,6 +19,7 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from attn_runtime.errors import AttnError, first_line
+from attn_runtime.tasks.generation.turns import pieces_of, reply_ends
 
 OLDEST_JINJA = (3, 1, 6)  # earlier sandboxes have known ways out
 MEMORY_BYTES = 256 << 20
@@ -53,7 +54,15 @@ def _limit(seconds: float) -> None:
             resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
 
 
-def _render(template: str, variables: dict[str, Any], seconds: float, characters: int) -> str:
+def _reply(
+    *,
+    source: str,
+    messages: list[Any],
+    variables: dict[str, Any],
+    controls: list[str],
+    seconds: float,
+    characters: int,
+) -> dict[str, list[str]]:
     if tuple(map(int, re.findall(r"\d+", jinja2.__version__)[:3])) < OLDEST_JINJA:
         raise AttnError(
             f"jinja2 is {jinja2.__version__}, whose sandbox is not safe; chat needs "
@@ -68,7 +77,18 @@ def _render(template: str, variables: dict[str, Any], seconds: float, characters
     )
     _limit(seconds)
     try:
-        text = environment.from_string(template).render(variables)
+        template = environment.from_string(source)
+
+        def render(turns: list[Any], is_open: bool) -> str:
+            return template.render(variables, messages=turns, add_generation_prompt=is_open)
+
+        text = render(messages, True)
+        if not 0 < len(text) <= characters:
+            raise AttnError(
+                f"the chat template gives {len(text)} characters; expected 1 to {characters}. {_ADVICE}"
+            )
+        pieces = pieces_of(text, render, source, messages, controls)
+        return {"pieces": pieces, "ends": reply_ends(render, controls)}
     except AttnError:
         raise
     except MemoryError:
@@ -76,16 +96,11 @@ def _render(template: str, variables: dict[str, Any], seconds: float, characters
     except Exception as error:  # a template can cause any
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise AttnError(f"the chat template fails on these messages ({cause}). {_ADVICE}") from None
-    if not 0 < len(text) <= characters:
-        raise AttnError(
-            f"the chat template gives {len(text)} characters; expected 1 to {characters}. {_ADVICE}"
-        )
-    return text
 
 
 def main() -> None:
     try:
-        reply = {"text": _render(**json.load(sys.stdin))}
+        reply: dict[str, Any] = _reply(**json.load(sys.stdin))
     except AttnError as error:
         reply = {"error": str(error)}
     json.dump(reply, sys.stdout)
