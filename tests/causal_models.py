@@ -142,6 +142,38 @@ def recurrent():
     return keras.Model(x, [y, ops.cumsum(y, axis=1)])
 
 
+class LinearAttention(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.qkv = layers.Dense(3 * WIDTH)
+
+    def call(self, x):
+        q, k, v = tf.split(self.qkv(x), 3, -1)
+        q, k = tf.nn.elu(q) + 1, tf.nn.elu(k) + 1
+        sums = tf.cumsum(k[..., :, None] * v[..., None, :], 1)
+        return tf.einsum("btd,btde->bte", q, sums) / tf.reduce_sum(q * tf.cumsum(k, 1), -1, keepdims=True)
+
+
+def linear_attention():
+    x = _sensor(None)
+    return keras.Model(x, _block(layers.Conv1D(WIDTH, 2, padding="causal")(x), LinearAttention()))
+
+
+def frames():
+    x = keras.Input((LENGTH, 6, 5, 2), name="x")
+    y = layers.ConvLSTM2D(4, 3, padding="same", return_sequences=True)(x)
+    y = layers.ConvLSTM2D(3, 2, strides=2, return_sequences=True, return_state=True)(y)[0]
+    y = layers.ConvLSTM1D(3, 2, return_sequences=True)(layers.Reshape((LENGTH, 6, 3))(y))
+    return keras.Model(x, y)
+
+
+def every_kind_of_state():
+    """One attention layer comes last, so with a window it sees the last N of what the others make."""
+    x = _sensor(None)
+    y = layers.GRU(WIDTH, return_sequences=True, name="below")(layers.Conv1D(8, 3, padding="causal")(x))
+    return keras.Model(x, layers.MultiHeadAttention(HEADS, DEPTH, name="top")(y, y, use_causal_mask=True))
+
+
 class Shifted(layers.Layer):
     def call(self, x):
         earlier = tf.concat([tf.zeros_like(x[:, :2]), x[:, :-2]], 1)
@@ -184,6 +216,9 @@ BUILDERS = {
     "grouped queries": grouped_queries,
     "convolutions": convolutions,
     "recurrent": recurrent,
+    "linear attention": linear_attention,
+    "frames": frames,
+    "every kind of state": every_kind_of_state,
     "shifts": shifts,
     "translator": translator,
     **{

@@ -1,5 +1,6 @@
 """A stream gives what the original gives on the whole sequence."""
 
+import os
 import sys
 import threading
 from itertools import pairwise
@@ -17,7 +18,7 @@ from attn_export.streaming.step import Step
 from attn_runtime import AttnError
 from tests import causal_models
 from tests.causal_models import LENGTH, WORDS, build
-from tests.conftest import FORMATS, OLD_PYTHON, assert_refused, cli, needs_old_python, run
+from tests.conftest import FORMATS, OLD_PYTHON, ROOT, assert_refused, cli, needs_old_python, run
 
 QUICK = {"tflite": ("convolutions", "rotary"), "onnx": ("translator",)}
 LONG = 150  # past the first static cache, and more than one chunk
@@ -80,6 +81,20 @@ def layer(format, tmp_path_factory):
 
 def readings(length, seed=0, width=32):
     return (3 * np.random.default_rng(seed).normal(size=(1, length, width))).astype(np.float32)
+
+
+def sliding(original, x, window):
+    """Each position's output on the last `window` inputs, or on all if that is 0."""
+    if not window:
+        return original(x)
+    later = [original(x[:, end - window : end])[:, -1:] for end in range(window + 1, x.shape[1] + 1)]
+    return np.concatenate([original(x[:, :window]), *later], 1)
+
+
+def restarting(original, x, window):
+    half = window // 2
+    later = [original(x[:, at - half : at + half])[:, half:] for at in range(window, x.shape[1], half)]
+    return np.concatenate([original(x[:, :window]), *later], 1)
 
 
 @hypothesis.settings(max_examples=15)
@@ -172,6 +187,74 @@ def test_a_model_with_positions_starts_again_from_half_its_window(deploy):
     for at in (9, 10, 14, 15, 33, 49):
         start = max(at // 5 - 1, 0) * 5
         np.testing.assert_allclose(got[:, at], original(ids[:, start : at + 1])[:, -1], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_running_sum_is_windowed_by_starting_again(deploy):
+    original, x = build("linear attention"), readings(50, width=6)
+    stream = deploy(original, stream=True, seq_len=LENGTH).stream(window=10)
+    (got,) = fed(stream, {"x": x}, [0, 1, 14, 50])
+    np.testing.assert_allclose(got, restarting(original, x, 10), atol=2e-4)
+    assert np.abs(got - original(x)).max() > 0.1
+
+
+@pytest.mark.slow
+def test_a_running_sum_beside_recurrent_state_is_refused_a_window(deploy):
+    with pytest.raises(AttnError, match="cannot have a window"):
+        deploy(build("recurrent"), stream=True).stream(window=10)
+
+
+def assert_survives_interrupts(model, folder, window, **arrays):
+    np.savez(folder / "expected.npz", **arrays)
+    words = ROOT / "tests/interrupts.py", model.bundle.path, folder / "expected.npz", window, 600
+    for python in filter(os.path.exists, (sys.executable, OLD_PYTHON)):
+        process = run(python, *words, env=os.environ | {"PYTHONPATH": str(ROOT / "runtime")})
+        assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.parametrize("window", [0, 7])
+def test_interrupts_in_attention(layer, tmp_path, window):
+    (original, model), x = layer, np.concatenate([readings(LONG, seed) for seed in range(3)])
+    assert_survives_interrupts(model, tmp_path, window, x=x, y=sliding(original, x, window))
+
+
+@pytest.mark.slow
+def test_interrupts_in_convolution_and_recurrence(deploy, format, tmp_path):
+    original, x = build("every kind of state"), readings(3 * LENGTH, width=6).reshape(3, LENGTH, 6)
+    model = deploy(original, format=format, stream=True, seq_len=LENGTH)
+    below = keras.Model(original.input, original.get_layer("below").output)(x).numpy()
+    for window in (0, 7):
+        y = sliding(lambda y: original.get_layer("top")(y, y, use_causal_mask=True), below, window)
+        assert_survives_interrupts(model, tmp_path, window, x=x, y=y)
+
+
+@pytest.mark.slow
+def test_interrupts_with_a_start_and_with_starting_again(deploy, format, tmp_path):
+    original, ids = build("translator"), np.random.default_rng(0).integers(1, WORDS, (4, LENGTH), np.int32)
+    model, source, x = deploy(original, format=format, stream=True), ids[:1, :10], ids[1:]
+
+    def answers(target):
+        padded = np.pad(target, [(0, 0), (0, LENGTH - target.shape[1])])
+        return original({"source": source.repeat(3, 0), "target": padded})[:, : target.shape[1]]
+
+    assert_survives_interrupts(model, tmp_path, 0, x=x, y=answers(x), source=source)
+    assert_survives_interrupts(model, tmp_path, 8, x=x, y=restarting(answers, x, 8), source=source)
+
+
+def test_a_bare_onnx_file_lists_its_inputs_quietly(layer, format):
+    if format != "onnx":
+        pytest.skip("only ONNX joins entry points in one graph")
+    script = (
+        "import sys, numpy as np, onnxruntime\n"
+        "session = onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])\n"
+        f"session.run(['output'], {{'x': np.ones(({layer[1].signature.batch}, {LONG}, 32), np.float32)}})\n"
+        "print({one.name: len(one.shape) for one in session.get_inputs()})"
+    )
+    bundle = layer[1].bundle
+    ranks = {spec.name: len(spec.shape) for entry in bundle.manifest.entries for spec in entry.inputs}
+    for python in filter(os.path.exists, (sys.executable, OLD_PYTHON)):
+        process = run(python, "-c", script, bundle.path / "model.onnx")
+        assert (process.stderr, process.stdout.strip()) == ("", str(ranks | {"place/entry": 1}))
 
 
 @needs_old_python

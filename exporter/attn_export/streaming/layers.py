@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,15 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.kinds.recurrent import run_recurrence
 
 layers = keras.layers
+_RECURRENT = (
+    layers.RNN,
+    layers.SimpleRNN,
+    layers.LSTM,
+    layers.GRU,
+    layers.ConvLSTM1D,
+    layers.ConvLSTM2D,
+    layers.ConvLSTM3D,
+)
 
 
 def _taps(layer: Any, x: Tensor) -> Tensor:
@@ -50,6 +60,19 @@ def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = N
     return tf.reshape(y, [*inputs.shape[:2], *y.shape[1:]])
 
 
+class _Flattened:
+    """A recurrent layer as `run_recurrence` takes it: each position's output is a vector."""
+
+    def __init__(self, layer: Any, width: int) -> None:
+        self._layer, self._width = layer, width
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def compute_output_shape(self, shape: Any) -> Any:
+        return [(self._width,)] if self._layer.return_state else (self._width,)
+
+
 def _recurrent(
     dialect: Dialect,
     layer: Any,
@@ -58,14 +81,25 @@ def _recurrent(
     mask: Any = None,
     training: Any = None,
 ) -> Any:
-    start = layer.get_initial_state(sequences.shape[0]) if initial_state is None else initial_state
+    """Inputs and states may be images or matrices. They are vectors outside the cell."""
+    batch, length, *frame = sequences.shape
+    start = layer.get_initial_state(batch) if initial_state is None else initial_state
+    states, made = keras.tree.flatten(start), layer.compute_output_shape(sequences.shape)
+    shape = (made[0] if layer.return_state else made)[2 if layer.return_sequences else 1 :]
 
-    def advance(dialect: Dialect, given: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
-        x, *before = (tf.reshape(one, [sequences.shape[0], -1]) for one in (*given, *states))
-        results = keras.tree.flatten(layer.cell(x, keras.tree.pack_sequence_as(start, before)))
-        return [tf.reshape(one, [*given[0].shape[:-1], -1]) for one in results]
+    def advance(dialect: Dialect, given: Sequence[Tensor], flat: Sequence[Tensor]) -> list[Tensor]:
+        before = [tf.reshape(one, like.shape) for one, like in zip(flat, states, strict=True)]
+        results = layer.cell(
+            tf.reshape(given[0], [batch, *frame]), keras.tree.pack_sequence_as(start, before)
+        )
+        return [tf.reshape(one, [*given[0].shape[:-1], -1]) for one in keras.tree.flatten(results)]
 
-    return run_recurrence(layer, dialect, advance, [sequences], keras.tree.flatten(start), mask, 0)
+    rows, first = tf.reshape(sequences, [batch, length, -1]), [tf.reshape(one, [batch, -1]) for one in states]
+    results = run_recurrence(_Flattened(layer, math.prod(shape)), dialect, advance, [rows], first, mask, 0)
+    output, *last = keras.tree.flatten(results)
+    output = tf.reshape(output, [*output.shape[:-1], *shape])
+    last = [tf.reshape(one, like.shape) for one, like in zip(last, states, strict=False)]
+    return (output, *last) if layer.return_state else output
 
 
 def _is_stock(layer: Any, *kinds: Any) -> bool:
@@ -80,5 +114,5 @@ def plain_calls(root: Any, dialect: Dialect) -> Iterator[tuple[Any, Callable[...
                 yield layer, partial(_convolution, layer)
         elif _is_stock(layer, layers.TimeDistributed):
             yield layer, partial(_distributed, layer)
-        elif _is_stock(layer, layers.RNN, layers.SimpleRNN, layers.LSTM, layers.GRU):
+        elif _is_stock(layer, *_RECURRENT):
             yield layer, partial(_recurrent, dialect, layer)

@@ -61,9 +61,9 @@ class Step:
         self.updates[state.update] = tf.cast(new, tf.float32)
         return tf.cast(cache, new.dtype), new
 
-    def carried(self, shape: Sequence[int]) -> tuple[Tensor, Callable[[Tensor], None]]:
+    def carried(self, kind: str, shape: Sequence[int]) -> tuple[Tensor, Callable[[Tensor], None]]:
         """A tensor that starts as zeros, and the function that takes its next value."""
-        state, flat = self._state("carried", (math.prod(shape),))
+        state, flat = self._state(kind, (math.prod(shape),))
 
         def update(tensor: Tensor) -> None:
             self.updates[state.update] = tf.reshape(tf.cast(tensor, tf.float32), flat.shape)

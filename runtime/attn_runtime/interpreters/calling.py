@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, NamedTuple, Union
 
 import numpy as np
@@ -15,12 +14,13 @@ import numpy as np
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
+from attn_runtime.device.turns import Turns
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.tflite.graphs import TFLiteFile
 from attn_runtime.interpreters.tflite.loaded import Loaded
 from attn_runtime.streams.memory import Memory, Update
-from attn_runtime.streams.names import ENTRY
+from attn_runtime.streams.names import ENTRY, STEP
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
 # Each loaded step packs the weights. Two, for chunks and for single positions, stay whatever their size.
@@ -40,7 +40,7 @@ class Interpreter(ABC):
     """Loads what a call needs when it first needs it. Any number of threads may call it."""
 
     def __init__(self, runtime: str, source: Source, threads: int) -> None:
-        self._runtime, self._source, self._threads, self._lock = runtime, source, threads, threading.Lock()
+        self._runtime, self._source, self._threads, self._lock = runtime, source, threads, Turns()
         with self._loading():
             self._module = importlib.import_module(runtimes.MODULES[runtime])
 
@@ -69,7 +69,11 @@ class Interpreter(ABC):
 
 
 class _TFLite(Interpreter):
-    """One loaded graph serves one call at a time, so concurrent calls get one each, over the same file."""
+    """One loaded graph serves one call at a time, so concurrent calls get one each, over the same file.
+
+    A call takes out the graphs that it may touch, and puts them back as its last act. So whatever an
+    exception leaves half done is dropped, and the next call loads it anew.
+    """
 
     def __init__(self, runtime: str, source: Source, threads: int) -> None:
         super().__init__(runtime, source, threads)
@@ -79,57 +83,66 @@ class _TFLite(Interpreter):
             max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // len(content)),
         )
         self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
-        # Tokens to wait for: a call for each core, or one call on all of them.
-        self._turns: dict[bool, SimpleQueue[None]] = {True: SimpleQueue(), False: SimpleQueue()}
-        for is_narrow in (False, *[True] * threads):
-            self._turns[is_narrow].put(None)
+        self._narrow, self._wide = Turns(threads), Turns()  # a call for each core, or one on all of them
         self._steppers: dict[str, dict[str, Loaded]] = {}  # by entry and graph; the longest unused first
-        self._stepping = threading.Lock()  # streams take turns on one copy of the weights
+        self._stepping = Turns()  # streams take turns on one copy of the weights
 
-    def _take(self, graph: str, threads: int) -> tuple[str, int, Any]:
-        with self._lock:
-            for index in range(len(self._idle) - 1, -1, -1):
-                if self._idle[index][:2] == (graph, threads):
-                    return self._idle.pop(index)
-            del self._idle[: -(MAX_IDLE_GRAPHS + self._threads)]
-        with self._loading(), self._file.showing(graph) as content:
-            interpreter = self._module.Interpreter(model_content=content, num_threads=threads)
-            if len(interpreter.get_signature_list()) == 1:
-                loaded = Loaded(interpreter, graph)
-                loaded.prepare({})
-                return graph, threads, loaded
-            interpreter.allocate_tensors()  # with loops, only a signature runner reaches every graph
-            runner = interpreter.get_signature_runner(graph)
-            return graph, threads, lambda arrays: runner(**arrays)
+    def _take_idle(self, graph: str, threads: int) -> Any:
+        for index in range(len(self._idle) - 1, -1, -1):
+            if self._idle[index][:2] == (graph, threads):
+                return self._idle.pop(index)[2]
+        del self._idle[: -(MAX_IDLE_GRAPHS + self._threads)]
+        return None
+
+    def _build(self, graph: str, threads: int, content: bytes) -> Any:
+        interpreter = self._module.Interpreter(model_content=content, num_threads=threads)
+        if len(interpreter.get_signature_list()) == 1:
+            loaded = Loaded(interpreter, graph)
+            loaded.prepare({})
+            return loaded
+        interpreter.allocate_tensors()  # with loops, only a signature runner reaches every graph
+        runner = interpreter.get_signature_runner(graph)
+        return lambda arrays: runner(**arrays)
+
+    def _take(self, graph: str, threads: int) -> Any:
+        if idle := self._lock.run(self._take_idle, graph, threads):
+            return idle
+        with self._loading():
+            return self._file.load(graph, partial(self._build, graph, threads))
 
     def prepare(self, graph: str, threads: int) -> None:
-        self._idle.append(self._take(graph, threads))
+        self._idle.append((graph, threads, self._take(graph, threads)))
 
     def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
         threads = threads or self._threads
-        turns = self._turns[threads == 1]
-        turns.get()
-        try:
-            loaded = self._take(graph, threads)
-            outputs: Arrays = loaded[2](inputs)
-            self._idle.append(loaded)
-        finally:
-            turns.put(None)
+        return (self._narrow if threads == 1 else self._wide).run(self._call, graph, inputs, threads)
+
+    def _call(self, graph: str, inputs: Arrays, threads: int) -> Arrays:
+        loaded = self._take(graph, threads)
+        outputs: Arrays = loaded(inputs)
+        self._idle.append((graph, threads, loaded))
         return outputs
 
     def step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
-        with self._stepping:
-            loaded = self._steppers.setdefault(graph.entry.name, {})
-            stepper = loaded.pop(graph.graph, None)
-            if stepper is None:
-                for name in list(loaded)[: 1 - self._most_steps]:
-                    loaded.pop(name).release()
-                updates = [state.update for state in graph.entry.state if memory]
-                with self._loading(), self._file.showing(graph.graph, is_alone=True) as content:
-                    interpreter = self._module.Interpreter(model_content=content, num_threads=graph.threads)
-                    stepper = Loaded(interpreter, graph.graph, updates)
-            loaded[graph.graph] = stepper
-            return stepper(inputs, memory, update)
+        return self._stepping.run(self._step, graph, inputs, memory, update)
+
+    def _step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
+        loaded = self._steppers.pop(graph.entry.name, {})  # all, as the state may have to leave another
+        stepper = loaded.pop(graph.graph, None)
+        if stepper is None:
+            for name in list(loaded)[: 1 - self._most_steps]:
+                loaded.pop(name).release()
+            with self._loading():
+                stepper = self._file.load(graph.graph, partial(self._build_step, graph), is_alone=True)
+        outputs = stepper(inputs, memory, update)
+        loaded[graph.graph] = stepper
+        self._steppers[graph.entry.name] = loaded
+        return outputs
+
+    def _build_step(self, graph: Route, content: bytes) -> Loaded:
+        interpreter = self._module.Interpreter(model_content=content, num_threads=graph.threads)
+        updates = [state.update for state in graph.entry.state if graph.entry.name == STEP]
+        return Loaded(interpreter, graph.graph, updates)
 
 
 class _Onnx(Interpreter):
@@ -140,7 +153,10 @@ class _Onnx(Interpreter):
         self._sessions: dict[int, tuple[Any, list[str]]] = {}
 
     def prepare(self, graph: str, threads: int) -> None:
-        with self._lock, self._loading():
+        self._lock.run(self._load, threads)
+
+    def _load(self, threads: int) -> None:
+        with self._loading():
             if threads not in self._sessions:
                 options = self._module.SessionOptions()
                 options.intra_op_num_threads, options.log_severity_level = threads, 3
@@ -172,7 +188,7 @@ class _Onnx(Interpreter):
             except (AttnError, OSError):
                 if not self._sessions:
                     raise
-                # The file was replaced since it was loaded. The other session gives the same answers.
+                # The file was overwritten since it was loaded. The other session gives the same answers.
                 self._sessions[threads] = next(iter(self._sessions.values()))
         return self._sessions[threads]
 

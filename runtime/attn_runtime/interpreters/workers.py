@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import platform
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from attn_runtime.device import system
+from attn_runtime.device.turns import Turns
 
 Progress = Callable[[int], object]
 
@@ -34,15 +34,14 @@ def workers_for(works: Sequence[float], threads: int, memory_bytes: int) -> int:
 def for_each(
     work: Callable[[int], None], items: Sequence[int], workers: int, progress: Progress | None = None
 ) -> None:
-    waiting, lock = iter(items), threading.Lock()
+    waiting, turns = iter(items), Turns()
 
     def drain() -> None:
         try:
             for item in waiting:
                 work(item)
                 if progress:
-                    with lock:
-                        progress(1)
+                    turns.run(progress, 1)
         finally:
             deque(waiting, 0)  # after an error or Ctrl-C the other workers stop too
 

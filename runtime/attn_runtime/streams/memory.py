@@ -27,7 +27,8 @@ class Memory:
     """The state inputs of a step. Caches are [1, heads, places, depth], and are written in place.
 
     An interpreter that cannot read arrays where they are borrows the state, and has it in its own tensors
-    until another stream, or another shape, needs them.
+    until another stream, or another shape, needs them. State moves by copying, and `lent` alone says which
+    copy counts. So an interrupt in the other stream's step finds it whole in one place or the other.
     """
 
     def __init__(self, step: Signature, given: Arrays, places: int) -> None:
@@ -41,7 +42,8 @@ class Memory:
     def lend(self, views: Views) -> None:
         for name, array in (self.given | self.arrays).items():
             views[name]()[...] = array
-        self.lent, self.arrays = views, {}
+        self.lent = views
+        self.arrays = {}
 
     def take_back(self) -> None:
         if self.lent is not None:
@@ -59,7 +61,9 @@ class Memory:
         for name in arrays if self.arrays or self.lent else ():
             old = self._state(name)
             arrays[name][tuple(map(slice, old.shape))] = old
-        self.arrays, self.lent, self.places = arrays, None, places
+        self.arrays = arrays
+        self.lent = None
+        self.places = places
 
     def write(self, outputs: Views, update: Update) -> None:
         place, count, places = update

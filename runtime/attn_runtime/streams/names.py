@@ -5,3 +5,5 @@ NEW, CACHE = "new", "cache"  # the step's axes
 ENTRY = "place/entry"  # picks among an ONNX file's entry points, in the order of the manifest
 POSITIONS, LAST = "place/positions", "place/last"
 DISTANCES, NEW_DISTANCES = "place/distances", "place/new_distances"
+# The kinds of state, as in `state/carried_sum_0`: the last few inputs, a cell's state, and a running sum.
+HISTORY, RECURRENT, SUM = "carried", "carried_recurrent", "carried_sum"

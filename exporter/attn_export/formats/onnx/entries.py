@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from attn_export.formats.onnx.graph import Graph, Value
+from attn_export.formats.onnx.graph import Graph, Value, declared
 from attn_runtime.streams.names import ENTRY
 
 
@@ -30,33 +30,53 @@ def _any_shape(values: Sequence[Value]) -> list[Value]:
     return [ir.val("", one.dtype, [None] * _nothing(one).ndim) for one in values]
 
 
+def _optional(value: Value, reader: ir.Graph) -> Value:
+    """An input that may be left out, from which `reader` now gets `value`."""
+    assert value.type is not None and value.shape is not None
+    given = ir.Value(name=value.name, type=ir.OptionalType(value.type), shape=value.shape)
+    value.replace_all_uses_with(Graph(reader).node("OptionalGetElement", given))
+    return given
+
+
+def _number(graph: Graph, entry: Value) -> Value:
+    """What the input `entry` holds, or 0."""
+    given, missing, like = Graph(), Graph(), [declared("", "int64", [1])]
+    given.set_outputs([given.node("OptionalGetElement", entry)], like)
+    missing.set_outputs([missing.constant(np.zeros(1, np.int64))], like)
+    is_given = graph.node("OptionalHasElement", entry)
+    return graph.node("If", is_given, then_branch=given.graph, else_branch=missing.graph)
+
+
 def joined(entries: Sequence[Entry]) -> ir.Graph:
-    """With several, one more input picks. Every input has a default, and the others' outputs are empty."""
+    """With several, one more input picks. Every input is optional, and the others' outputs are empty.
+
+    An input with a default would do as well, but onnxruntime does not list those, and warns of each.
+    """
     inputs = [value for entry in entries for value in entry.inputs]
     outputs = [value for entry in entries for value in entry.outputs]
     whole = entries[-1].graph
     if entries[1:]:
-        chosen = ir.val(
-            ENTRY, ir.DataType.INT64, [1], const_value=ir.tensor(np.zeros(1, np.int64), name=ENTRY)
+        inputs = [_optional(value, entry.graph) for entry in entries for value in entry.inputs]
+        inputs.append(
+            ir.Value(name=ENTRY, type=ir.OptionalType(ir.TensorType(ir.DataType.INT64)), shape=ir.Shape([1]))
         )
+        outermost = Graph()
+        chosen = _number(outermost, inputs[-1])
         for entry in entries:
             graph, own = Graph(entry.graph), dict(zip(entry.outputs, entry.graph.outputs, strict=True))
             graph.set_outputs(
                 [own.get(one) or graph.constant(_nothing(one)) for one in outputs], _any_shape(outputs)
             )
         for number, entry in reversed(list(enumerate(entries[:-1]))):
-            graph = Graph()
+            graph = Graph() if number else outermost
             is_chosen = graph.node("Equal", chosen, graph.constant([number]))
             results = graph.multiple(
                 len(outputs), "If", is_chosen, then_branch=entry.graph, else_branch=whole
             )
             graph.set_outputs(results, _any_shape(outputs))
             whole = graph.graph
-        for value in (*inputs, *outputs):
+        for value in outputs:
             value.shape = ir.Shape([None, *(value.shape or ())[1:]])
-        for value in inputs:
-            value.const_value = ir.tensor(_nothing(value), name=value.name)
-        inputs.append(chosen)
     whole.inputs.extend(inputs)
     Graph(whole).set_outputs(list(whole.outputs), outputs)
     return whole

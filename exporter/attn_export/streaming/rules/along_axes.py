@@ -13,6 +13,7 @@ from attn_export.streaming.marking import MARK
 from attn_export.streaming.rules import pairs
 from attn_export.streaming.step import Step
 from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, constant_of
+from attn_runtime.streams.names import RECURRENT, SUM
 
 
 def _apart(
@@ -63,7 +64,7 @@ def running_sum(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
     ):
         return along_given(step, operation, values)
     step.require_plain(flow)
-    stored, update = step.carried(pairs.without_lengths(step, flow.shape, [flow.axis]))
+    stored, update = step.carried(SUM, pairs.without_lengths(step, flow.shape, [flow.axis]))
     before = tf.cast(stored, flow.tensor.dtype)
     update(before + flow.tensor)
     return [replace(flow, tensor=before if operation.get_attr("exclusive") else before + flow.tensor)]
@@ -109,7 +110,9 @@ def _recurrence(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
         raise CannotStream("its steps do not follow the sequence, or start from a summary of it")
     step.require_plain(*flows)
     # State starts as zeros, so it holds the difference from the layer's own start.
-    carried = [(step.fixed(one), *step.carried(one.shape)) for one in starts if isinstance(one, Fixed)]
+    carried = [
+        (step.fixed(one), *step.carried(RECURRENT, one.shape)) for one in starts if isinstance(one, Fixed)
+    ]
     after = mark.run(
         step.dialect, [start + stored for start, stored, _ in carried], [flow.tensor[0] for flow in flows]
     )

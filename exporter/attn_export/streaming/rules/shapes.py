@@ -21,6 +21,7 @@ from attn_export.streaming.values import (
     located,
     opened,
 )
+from attn_runtime.streams.names import HISTORY
 
 _SHIFTS = "it takes some positions of the sequence only, or pads it twice"
 
@@ -155,7 +156,7 @@ def _with_history(step: Step, flow: Flow, count: int, filler: float) -> Flow:
     shape, axis, lead = list(flow.shape), flow.axis, flow.lead + count
     if flow.lead > 0 or lead < 0 or shape[axis] != step.length + flow.lead:
         raise CannotStream(_SHIFTS)
-    stored, update = step.carried([*shape[:axis], count, *shape[axis + 1 :]])
+    stored, update = step.carried(HISTORY, [*shape[:axis], count, *shape[axis + 1 :]])
     joined = tf.concat([tf.cast(stored + filler if filler else stored, flow.tensor.dtype), flow.tensor], axis)
     after = tf.cast(joined[(slice(None),) * axis + (slice(1, None),)], tf.float32)
     update(after - filler if filler else after)

@@ -1,17 +1,19 @@
 """Show a TFLite interpreter one graph of a file.
 
 Interpreters prepare every graph that they see, and pack the weights again for each. They read the file's
-lists of graphs and signatures only while they are built, so those two lists are shortened for that moment.
+lists of graphs and signatures only while they are built, so those two lists are shortened before each.
 """
 
 from __future__ import annotations
 
 import ctypes
 import struct
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
+from attn_runtime.device.turns import Turns
+
+Built = TypeVar("Built")
 # Field numbers in TFLite's schema: of Model, and of SignatureDef.
 _SUBGRAPHS, _SIGNATURES, _KEY, _SUBGRAPH_INDEX = 2, 7, 2, 4
 
@@ -19,7 +21,8 @@ _SUBGRAPHS, _SIGNATURES, _KEY, _SUBGRAPH_INDEX = 2, 7, 2, 4
 class TFLiteFile:
     def __init__(self, content: bytes) -> None:
         """Takes `content` over: it must be read from a checked file, and used by nothing else."""
-        self._content, self._lock = content, threading.Lock()
+        self._content, self._turns = content, Turns()
+        self._original: dict[int, int] = {}  # position -> word, wherever one was ever changed
 
     def _word(self, at: int, kind: str = "<I") -> int:
         return int(struct.unpack_from(kind, self._content, at)[0])
@@ -56,14 +59,13 @@ class TFLiteFile:
         for at, word in words.items():
             ctypes.memmove(start + at, struct.pack("<I", word), 4)
 
-    @contextmanager
-    def showing(self, graph: str, is_alone: bool = False) -> Iterator[bytes]:
-        """`is_alone` says that the graph is known to call no other."""
-        with self._lock:
-            edits = self._edits(graph, is_alone)
-            before = {at: self._word(at) for at in edits}
-            self._write(edits)
-            try:
-                yield self._content
-            finally:
-                self._write(before)
+    def load(self, graph: str, build: Callable[[bytes], Built], is_alone: bool = False) -> Built:
+        """`build` on the file with only that graph. `is_alone` says that it is known to call no other."""
+        return self._turns.run(self._load, graph, build, is_alone)
+
+    def _load(self, graph: str, build: Callable[[bytes], Built], is_alone: bool) -> Built:
+        self._write(self._original)  # first and not last, so it does not matter how the load before ended
+        edits = self._edits(graph, is_alone)
+        self._original.update({at: self._word(at) for at in edits})
+        self._write(edits)
+        return build(self._content)

@@ -11,6 +11,10 @@ from attn_runtime.streams.memory import Memory, Update
 
 
 class Loaded:
+    """After an exception it must not be called again: it may be half resized, or a traceback may hold a view
+    of a tensor. A stream that lent it state can still take that back, as nothing changes before it has.
+    """
+
     def __init__(self, interpreter: Any, graph: str, updates: Collection[str] = ()) -> None:
         """The interpreter has this one signature. `updates` are the outputs that only a `Memory` reads."""
         self._interpreter = interpreter
