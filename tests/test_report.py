@@ -54,6 +54,10 @@ def test_the_page_is_whole_and_opens_with_the_verdict(bundle, tmp_path):
         assert phrase in page
     assert attn_runtime.check(bundle).passed
 
+    released = {key: measured[key] for key in measured.keys() - {"waits", "tokens_per_second", "missing"}}
+    (tmp_path / "pi.json").write_text(json.dumps(released))
+    assert speed.timed_elsewhere(attn_runtime.load(bundle).bundle, tmp_path / "pi.json").latencies
+
     for content, message in (
         (json.dumps(measured | {"model_sha256": "0"}), "another model file"),
         ("[]", "not the output of"),

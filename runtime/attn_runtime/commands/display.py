@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attn_runtime.commands.doctor import Diagnosis
-    from attn_runtime.commands.timing import BenchResult, Latency
+    from attn_runtime.commands.timing import BenchResult, Latency, Wait
     from attn_runtime.commands.tuning import TuneResult
     from attn_runtime.verify.checking import CheckResult
     from attn_runtime.verify.parity import Parity
@@ -60,20 +60,29 @@ def check_text(result: CheckResult) -> str:
     )
 
 
-def _latency_table(heading: str, latencies: Sequence[Latency]) -> str:
+def _time_table(heading: str, times: Iterable[tuple[object, Latency | Wait]]) -> str:
     rows = [
-        [str(one.length or "-"), str(one.runs), *(f"{ms:.3f}" for ms in (one.p50_ms, one.p90_ms, one.p99_ms))]
-        for one in latencies
+        [name or "-", one.runs, *(f"{ms:.3f}" for ms in (one.p50_ms, one.p90_ms, one.p99_ms))]
+        for name, one in times
     ]
     return table([[heading, "runs", "p50 ms", "p90 ms", "p99 ms"], *rows]) + "\n"
 
 
 def bench_text(result: BenchResult) -> str:
     rate, tables = result.prompt_per_second, ""
+    if result.waits:
+        tables += _time_table("what you wait for", ((one.what, one) for one in result.waits))
+        if result.tokens_per_second:
+            tables += f"  {result.tokens_per_second:.1f} tokens a second\n"
+        tables += "The model alone:\n"
+    if result.missing:
+        tables += f"  These times are of the model alone. To time its task too, install {result.missing}.\n"
     if result.steps or not rate:
-        tables += _latency_table("length", result.latencies)
+        tables += _time_table("length", ((one.length, one) for one in result.latencies))
     if rate:
-        tables += _latency_table("one step after", result.steps or result.latencies)
+        tables += _time_table(
+            "one step after", ((one.length, one) for one in result.steps or result.latencies)
+        )
         tables += f"  {rate:.0f} positions a second when they come together, as in a prompt\n"
     return (
         f"{result.variant} on {result.runtime}, {result.core}, {result.threads} thread(s), "

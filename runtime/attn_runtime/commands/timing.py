@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.bundle import vectors
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Lengths
-from attn_runtime.bundle.task import Text
+from attn_runtime.commands import workloads
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model, load
@@ -24,13 +26,24 @@ from attn_runtime.streams.names import STEP
 from attn_runtime.streams.session import stream_length
 from attn_runtime.streams.whole import opened_for
 
-MIN_RUNS, MAX_SECONDS = 5, 3600
+MIN_RUNS, MIN_WAITS, MAX_SECONDS = 5, 3, 3600
 CONTEXTS, STEPS = (128, 512), 24
 
 
 @dataclass(frozen=True)
 class Latency:
     length: int
+    runs: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class Wait:
+    """What the user of a task waits for, with the work before and after the model."""
+
+    what: str
     runs: int
     p50_ms: float
     p90_ms: float
@@ -52,6 +65,35 @@ class BenchResult:
     latencies: tuple[Latency, ...]  # of `run`; if the bundle only streams, of a step at that position
     steps: tuple[Latency, ...] = ()  # the latter, for a bundle that does both
     prompt_per_second: float | None = None  # positions that a stream takes, when they come together
+    waits: tuple[Wait, ...] = ()  # none if the bundle takes only arrays
+    tokens_per_second: float | None = None  # that a language model writes
+    missing: str | None = None  # a package without which the task could not be timed
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> BenchResult:
+        """From `bench --json`, of this release or an earlier one."""
+        kinds: dict[str, Any] = {"latencies": Latency, "steps": Latency, "waits": Wait}
+        tables = {key: tuple(_row(kinds[key], one) for one in fields[key]) for key in kinds if key in fields}
+        return cls(**fields | tables)
+
+
+def _row(kind: Any, fields: dict[str, Any]) -> Any:
+    types = {"what": str, "length": int, "runs": int}
+    return kind(**{key: types.get(key, float)(value) for key, value in fields.items()})
+
+
+def time_waits(model: Model, seconds: float) -> tuple[Wait, ...]:
+    _require_seconds(seconds)
+    with TemporaryDirectory() as scratch:
+        found, waits = workloads.of(model, Path(scratch)), []
+        for what, start, units in found:
+            start()()  # loads the graphs and the tokenizer
+            times: list[float] = []
+            deadline = time.perf_counter() + seconds / len(found)
+            while len(times) < MIN_WAITS or time.perf_counter() < deadline:
+                times.append(_repeat(start(), 0, 1)[0] / units)
+            waits.append(Wait(what, len(times), *_percentiles(times)))
+    return tuple(waits)
 
 
 def time_model(model: Model, seconds: float) -> tuple[Latency, ...]:
@@ -111,9 +153,12 @@ def _require_seconds(seconds: float) -> None:
         raise AttnError(f"got {seconds} seconds; expected more than 0 and at most {MAX_SECONDS}.")
 
 
+def _percentiles(times: list[float]) -> list[float]:
+    return [1e3 * float(value) for value in np.percentile(times, [50, 90, 99])]
+
+
 def _latency(length: int, times: list[float]) -> Latency:
-    p50, p90, p99 = (1e3 * float(value) for value in np.percentile(times, [50, 90, 99]))
-    return Latency(length, len(times), p50, p90, p99)
+    return Latency(length, len(times), *_percentiles(times))
 
 
 def _repeat(once: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
@@ -134,11 +179,13 @@ def bench(
     variant: str | None = None,
     seconds: float = 2.0,
 ) -> BenchResult:
+    _require_seconds(seconds)
     start = time.perf_counter()
     model = load(bundle, runtime=runtime, threads=threads, variant=variant)
     load_ms = 1e3 * (time.perf_counter() - start)
-    if isinstance(model.task.preprocessor, Text) and find_spec("tokenizers"):
-        model.tokenizer.encode("text", model.signature.lengths[-1], True)  # it can take more than the model
+    waits = time_waits(model, seconds / 2)
+    if waits:
+        seconds /= 2
     steps, rate = _time_steps(model, seconds) if model.bundle.manifest.entry(STEP) else ((), None)
     latencies, steps = (steps, ()) if model.signature.only_streams else (time_model(model, seconds), steps)
     here = system.describe()
@@ -156,4 +203,7 @@ def bench(
         latencies=latencies,
         steps=steps,
         prompt_per_second=rate,
+        waits=waits,
+        tokens_per_second=next((1e3 / one.p50_ms for one in waits if one.what == workloads.NEXT_TOKEN), None),
+        missing=workloads.missing_package(model),
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from attn_runtime.bundle.folder import Bundle
-from attn_runtime.commands.timing import time_model
+from attn_runtime.commands.timing import time_model, time_waits
 from attn_runtime.device import system
 from attn_runtime.interpreters import preferences, runtimes
 from attn_runtime.model import Model
@@ -20,7 +20,7 @@ class Trial:
     runtime: str
     threads: int
     snr_db: float
-    p50_ms: float | None  # geometric mean over the lengths; None if it failed parity
+    p50_ms: float | None  # geometric mean of the task's waits, or over the lengths; None if it failed parity
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ class TuneResult:
 
 def _try(model: Model, seconds: float) -> Trial:
     result = check_model(model)
-    p50 = geometric_mean(one.p50_ms for one in time_model(model, seconds)) if result.passed else None
+    p50 = None
+    if result.passed:
+        p50 = geometric_mean([one.p50_ms for one in time_waits(model, seconds) or time_model(model, seconds)])
     return Trial(model.variant.name, model.runtime, model.threads, result.parity.worst_snr_db, p50)
 
 

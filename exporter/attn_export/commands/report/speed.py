@@ -29,20 +29,17 @@ class Timed:
     megabytes: float
     latencies: tuple[timing.Latency, ...]
     emulated: bool = False
+    waits: tuple[timing.Wait, ...] = ()
 
 
 def timed_here(model: Model, source: Any, custom_objects: CustomObjects) -> tuple[list[Timed], str | None]:
     """Every variant and the float model, on one thread; and why float is missing, if it is."""
     bundle, where = model.bundle, f"this computer, {model.runtime}, 1 thread"
-    rows = [
-        Timed(
-            one.name,
-            where,
-            _megabytes(bundle, one.file),
-            timing.time_model(Model(bundle, one, None, 1), SECONDS),
-        )
-        for one in bundle.manifest.variants
-    ]
+    rows = []
+    for one in bundle.manifest.variants:
+        own = Model(bundle, one, None, 1)
+        latencies, waits = timing.time_model(own, SECONDS), timing.time_waits(own, SECONDS)
+        rows.append(Timed(one.name, where, _megabytes(bundle, one.file), latencies, waits=waits))
     if model.signature.only_streams or any(row.name == "float32" for row in rows):
         return rows, None
     try:
@@ -83,10 +80,7 @@ def timed_elsewhere(bundle: Bundle, file: str | os.PathLike[str]) -> Timed:
     try:
         if Path(file).stat().st_size > MAX_MANIFEST_BYTES:
             raise ValueError("it is too large")
-        fields = json.loads(Path(file).read_bytes())
-        result = timing.BenchResult(**fields)
-        numbers: list[Any] = [{key: float(one[key]) for key in one} for one in fields["latencies"]]
-        latencies = tuple(timing.Latency(**one) for one in numbers)
+        result = timing.BenchResult.from_dict(json.loads(Path(file).read_bytes()))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise AttnError(
             f"{file} is not the output of `bench --json` ({first_line(error)}). Save that again."
@@ -94,7 +88,8 @@ def timed_elsewhere(bundle: Bundle, file: str | os.PathLike[str]) -> Timed:
     for variant in bundle.manifest.variants:
         if bundle.manifest.files[variant.file] == result.model_sha256:
             where = f"{result.board}, {result.core}, {result.runtime}, {result.threads} thread(s)"
-            return Timed(variant.name, where, _megabytes(bundle, variant.file), latencies, result.emulated)
+            size = _megabytes(bundle, variant.file)
+            return Timed(variant.name, where, size, result.latencies, result.emulated, result.waits)
     raise AttnError(
         f"{file} was measured on another model file than this bundle's. Run `bench --json` on it again."
     )
