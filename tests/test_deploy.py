@@ -1,6 +1,7 @@
 """`deploy` against a real sshd, which these tests start on loopback."""
 
 import getpass
+import io
 import json
 import os
 import re
@@ -9,19 +10,25 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import attn_export
+import attn_runtime
 from attn_export.boards.guest import guest_python
+from attn_export.bundle.placing.provenance import source_mark
+from attn_export.commands.deploy.deployment import deployment_text
 from attn_runtime import AttnError
 from attn_runtime.bundle.folder import Bundle
-from attn_runtime.commands.installing import environment
+from attn_runtime.commands.installing import copies, environment
+from attn_runtime.commands.installing.protocol import marks_of
+from attn_runtime.commands.installing.store import Store
 from attn_runtime.device.system import Device
 from tests.checkpoints import checkpoint
-from tests.conftest import assert_refused, cli, run
+from tests.conftest import assert_refused, cli, contents, run
 from tests.reference import random_weights
 
 NAME = "it's $(touch pwned) `é`; a bundle"
@@ -98,12 +105,113 @@ def checked_there(deployed):
     return run(deployed / "venv/bin/python", deployed / "check.pyz").stdout
 
 
+@contextmanager
+def program_in(folder, python=sys.executable):
+    """A program with the folder's model, and a function that has it evaluate an expression."""
+    script = (
+        "import os, sys, attn_runtime; from pathlib import Path\n"
+        "model = attn_runtime.load('.'); attn_runtime.check\n"
+        "for line in sys.stdin: print(eval(line), flush=True)"
+    )
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {"PYTHONPATH": "check.pyz"}}
+    with subprocess.Popen([python, "-c", script], cwd=folder, text=True, **options) as process:
+
+        def ask(expression):
+            print(expression, file=process.stdin, flush=True)
+            return process.stdout.readline().strip()
+
+        assert ask("'loaded'") == "loaded"
+        yield process, ask
+
+
+def placed(bundle, board):
+    """The board's side of `deploy`, without an environment or a check."""
+    opened, files = Bundle.open(bundle), {str(name): one for name, one in contents(bundle).items()}
+    marks = [*marks_of(opened.manifest), *filter(None, [source_mark(opened)])]
+    with Store.opened(board, "model") as store:
+        store.require_same_source(marks)
+        store.receive({name: len(one) for name, one in files.items()}, io.BytesIO(b"".join(files.values())))
+        return store.switch(board / "venv", marks)
+
+
+@pytest.fixture
+def no_sync(monkeypatch):
+    monkeypatch.setattr(os, "sync", lambda: None)  # it would wait for every other test's files
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["file", "object"])
+def test_a_source_updates_its_own_bundle_and_no_other(tmp_path, no_sync, kind):
+    def trained(project, gain):
+        (tmp_path / project).mkdir(exist_ok=True)
+        source, options = tmp_path / project / "weights.npz", {"heads": 4}
+        np.savez(source, **random_weights(gain=gain))
+        if kind == "object":
+            source, options = attn_export.SelfAttention(4, 32), {}
+            source(np.ones((1, 4, 32), np.float32))
+        return attn_export.export(source, format="onnx", out=tmp_path / project / "model", **options).bundle
+
+    board = tmp_path / "pi"
+    placed(trained("a", 1), board)
+    placed(trained("a", 2), board)
+    with pytest.raises(AttnError, match="--replace"):
+        placed(trained("b", 1.5), board)
+    assert (board / "model/model.onnx").read_bytes() == (tmp_path / "a/model/model.onnx").read_bytes()
+    assert not any(bytes(tmp_path) in one for one in contents(board / "model").values())
+
+
+def test_a_running_program_keeps_its_folder_and_loses_no_file(shared_bundle, tmp_path, no_sync):
+    board = tmp_path / "pi"
+    deployed, kept = board / "model", board / ".attn/copies/model"
+    placed(shared_bundle, board)
+    (deployed / "logs").mkdir()
+    (deployed / "state").write_text("first")
+    with program_in(deployed) as (process, ask):
+        for _ in range(3):
+            (running,) = placed(shared_bundle, board)
+            assert f"process {process.pid}" in running
+        assert len(list(kept.iterdir())) == 2
+        assert ask("Path('state').read_text(), attn_runtime.check('.').passed") == "('first', True)"
+        ask("[Path(name).write_text('second') for name in ('logs/today', 'late', 'next')]")
+        ask("os.replace('next', 'state')")
+        assert (deployed / "logs/today").read_text() == "second"
+    assert placed(shared_bundle, board) == []
+    assert len(list(kept.iterdir())) == 1
+    assert {(deployed / name).read_text() for name in ("logs/today", "late", "state")} == {"second"}
+    assert [path.read_text() for path in deployed.glob("state.older-*")] == ["first"]
+
+
+def test_a_model_that_a_hidden_program_has_loaded_keeps_its_copy(
+    shared_bundle, tmp_path, no_sync, monkeypatch
+):
+    monkeypatch.setattr(copies, "programs_in", lambda folder: [])  # as root's processes are to a user
+    placed(shared_bundle, tmp_path)
+    model, copy = attn_runtime.load(tmp_path / "model"), (tmp_path / "model").resolve()
+    assert placed(shared_bundle, tmp_path) == ["another user's program"]
+    assert (copy / model.variant.file).exists()
+
+
+@pytest.mark.install
+def test_a_python_too_old_for_our_pip_is_refused_at_once(ssh, shared_bundle, tmp_path):
+    # It says that it is 3.9, and like Debian's without python3-venv it has no ensurepip.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules['ensurepip'] = None; sys.version_info = (3, 9, 2, 'final', 0)"
+    )
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {sys._base_executable} "$@"\n')
+    python.chmod(0o700)
+    with pytest.raises(AttnError, match="sudo apt install python3-venv"):
+        attn_export.deploy(shared_bundle, "board", folder=str(tmp_path / "pi"), python=str(python))
+    assert not (tmp_path / "pi").exists()
+
+
 @pytest.mark.install
 def test_deploying_again_and_again(ssh, export, tmp_path):
-    bundle, there = (
-        export(random_weights(), precision="int8", out=tmp_path / NAME).bundle,
-        tmp_path / "pi $HOME",
-    )
+    def trained(**changes):
+        np.savez(tmp_path / "weights.npz", **random_weights(**changes))
+        return export(tmp_path / "weights.npz", heads=4, precision="int8", out=tmp_path / NAME).bundle
+
+    bundle, there = trained(), tmp_path / "pi $HOME"
     deployed, flags = there / NAME, ("--dir", there, "--python", sys._base_executable, "--seconds", 0.1)
     first = cli("deploy", bundle, f"{getpass.getuser()}@board", *flags)
     assert first.returncode == 0, first.stderr
@@ -116,7 +224,7 @@ def test_deploying_again_and_again(ssh, export, tmp_path):
 
     (deployed / "mine.py").write_text("the user's")
     earlier = (deployed / "model.tflite").read_bytes()
-    export(random_weights(gain=1), precision="int8", out=bundle)
+    trained(gain=1)
     assert (
         f"<td>{board}, " not in attn_export.write_report(bundle).read_text()
     )  # those times are the old file's
@@ -131,6 +239,21 @@ def test_deploying_again_and_again(ssh, export, tmp_path):
     assert "Installing" not in again.stderr
     assert (deployed / "model.tflite").read_bytes() == (bundle / "model.tflite").read_bytes() != earlier
     assert (deployed / "mine.py").read_text() == "the user's"
+    assert len(list(there.rglob("model.tflite"))) == 1
+
+    other = export(d_model=32, out=tmp_path / "other" / NAME).bundle
+    before, options = (
+        contents(deployed),
+        {"folder": str(there), "python": sys._base_executable, "seconds": 0.1},
+    )
+    with pytest.raises(AttnError, match=r"same source.*--replace"):
+        attn_export.deploy(other, "board", **options)
+    assert contents(deployed) == before
+    with program_in(deployed, deployed / "venv/bin/python") as (process, ask):
+        result = attn_export.deploy(other, "board", replace=True, **options)
+        assert f"(process {process.pid}). Restart" in deployment_text(result)
+        assert ask("attn_runtime.verify.checking.check_model(model).passed") == "True"
+    assert attn_export.deploy(bundle, "board", replace=True, **options).running == ()
     assert len(list(there.rglob("model.tflite"))) == 1
 
     # An interpreter that halves its answers stands for a board with a wrong kernel.

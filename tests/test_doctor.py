@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 from dataclasses import replace
 
 from attn_runtime.commands import doctor
@@ -40,7 +41,7 @@ def test_tflite_runtime_under_numpy_2(monkeypatch):
     monkeypatch.setattr(runtimes, "is_installed", lambda runtime: True)
     monkeypatch.setattr(child, "run_module", lambda *words, timeout: subprocess.CompletedProcess(words, 0))
     found = findings()["tflite-runtime"]
-    assert (found.works, found.fix) == (False, "pip install 'numpy<2'")
+    assert (found.works, found.fix) == (False, f"{sys.executable} -m pip install tflite-runtime 'numpy<2'")
 
 
 def test_install_commands_suit_the_system(monkeypatch):
@@ -50,4 +51,16 @@ def test_install_commands_suit_the_system(monkeypatch):
     mixed = replace(PI4, pointer_bits=32)
     assert "The kernel is 64-bit but Python is 32-bit" in doctor.diagnose(mixed).notes[0]
     assert [name for name, found in findings(mixed).items() if found.fix] == ["tflite-runtime"]
-    assert "linux32 pip install" in findings(mixed)["tflite-runtime"].fix
+    assert findings(mixed)["tflite-runtime"].fix.endswith("-m pip install --no-deps tflite-runtime")
+    assert "linux32" not in findings(mixed)["tflite-runtime"].fix
+    assert "Install 64-bit Raspberry Pi OS" in doctor.diagnose(replace(mixed, python="3.13.5")).notes[0]
+
+
+def test_no_advice_runs_debians_own_pip(monkeypatch):
+    monkeypatch.setattr(sys, "prefix", sys.base_prefix)
+    monkeypatch.setattr(doctor.system, "has_ensurepip", lambda: False)
+    monkeypatch.setattr(child, "run_module", lambda *words, timeout: subprocess.CompletedProcess(words, -4))
+    for is_installed in (False, True):
+        monkeypatch.setattr(runtimes, "is_installed", lambda runtime, answer=is_installed: answer)
+        for found in findings().values():
+            assert found.fix.startswith("sudo apt update && sudo apt install python3-venv && python3 -m venv")

@@ -158,7 +158,13 @@ def test_the_pi5_recipe_gives_way_when_fp16_overflows(export):
             0,
             ["Cortex-A76, with int8 dot", "no wheel for Python 3.13", ": works"],
         ),
-        ("pi4", "bookworm", ["tflite-runtime", "numpy>=2"], 2, ["needs numpy 1.x", "pip install 'numpy<2'"]),
+        (
+            "pi4",
+            "bookworm",
+            ["tflite-runtime", "numpy>=2"],
+            2,
+            ["needs numpy 1.x", "tflite-runtime 'numpy<2'"],
+        ),
         ("pi4", "bookworm", [], 2, ["not installed", "pip install ai-edge-litert"]),
     ],
 )

@@ -7,10 +7,12 @@ import keras
 import numpy as np
 import pytest
 
+import attn_export
 import attn_runtime
 from attn_runtime import AttnError
 from attn_runtime.commands import tuning
 from attn_runtime.device import system
+from attn_runtime.verify.checking import check_model
 from tests.conftest import OLD_PYTHON, ROOT, assert_refused, contents, needs_old_python, run, runtime_cli
 from tests.int8_models import several_axes
 from tests.reference import attention, normal, random_weights, snr
@@ -193,3 +195,22 @@ def test_a_file_that_changes_between_its_hash_and_its_loading_is_refused(bundle)
     with pytest.raises(AttnError, match="changed while"), opened.bundle.located(opened.variant.file) as path:
         path.write_bytes(path.read_bytes()[:-1])
     assert snr(attention(random_weights(), 4, X)["output"], opened.run(X)["output"]) > 25
+
+
+def test_a_loaded_model_outlives_its_folder(bundle, format, tmp_path, monkeypatch):
+    monkeypatch.chdir(bundle.parent)
+    model = attn_runtime.load(bundle.name)
+    expected = model.run(X)["output"]
+    monkeypatch.chdir(tmp_path)
+    assert check_model(model).passed
+    attn_export.export(format=format, d_model=32, out=bundle)
+    model._open()  # as after a fork
+    np.testing.assert_array_equal(model.run(X)["output"], expected)
+    assert check_model(model).passed
+
+
+def test_a_file_that_is_overwritten_under_a_model_is_not_called_damaged(bundle):
+    model = attn_runtime.load(bundle)
+    (bundle / "vectors.npz").write_bytes(b"another bundle's")
+    with pytest.raises(AttnError, match="overwritten after the bundle was opened"):
+        check_model(model)

@@ -19,6 +19,8 @@ from attn_runtime import AttnError
 from tests import causal_models
 from tests.causal_models import LENGTH, WORDS, build
 from tests.conftest import FORMATS, OLD_PYTHON, ROOT, assert_refused, cli, needs_old_python, run
+from tests.decoders import decoder
+from tests.interrupts import Interrupter, in_another_thread
 
 QUICK = {"tflite": ("convolutions", "rotary"), "onnx": ("translator",)}
 LONG = 150  # past the first static cache, and more than one chunk
@@ -239,6 +241,22 @@ def test_interrupts_with_a_start_and_with_starting_again(deploy, format, tmp_pat
 
     assert_survives_interrupts(model, tmp_path, 0, x=x, y=answers(x), source=source)
     assert_survives_interrupts(model, tmp_path, 8, x=x, y=restarting(answers, x, 8), source=source)
+
+
+@pytest.mark.slow
+def test_interrupts_in_generate(deploy, format, tmp_path):
+    model, interrupter = deploy(decoder(tmp_path, "llama"), format=format, seq_len=32), Interrupter(0)
+
+    def text():
+        return "".join(model.generate("the cat", max_tokens=6))
+
+    expected = text()
+    for _ in range(100):
+        other = model.generate("the cat", max_tokens=6)
+        begun = next(other)
+        interrupter.completes("generate", text)
+        assert begun + "".join(other) == expected == in_another_thread(text)
+    assert len(interrupter.kept) > 20
 
 
 def test_a_bare_onnx_file_lists_its_inputs_quietly(layer, format):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,45 @@ MAX_MANIFEST_BYTES = 16 << 20
 MAX_FILE_BYTES = 2 << 30  # neither model format can address more
 
 
+class _File:
+    """A file that is held open, so that it can still be read after its folder was replaced or left."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self._status = os.fstat(self.descriptor)
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.path.exists() and os.path.samestat(self.path.stat(), self._status)
+
+    @property
+    def is_rewritten(self) -> bool:
+        now, then = os.fstat(self.descriptor), self._status
+        return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+
+    def read(self, limit: int) -> bytes:
+        size = self.size(limit)
+        if sys.platform == "win32":  # it has no pread, and lets nobody replace an open file
+            return self.path.read_bytes()
+        return os.pread(self.descriptor, size, 0)  # threads and forks share the descriptor's own offset
+
+    def size(self, limit: int) -> int:
+        size = os.fstat(self.descriptor).st_size
+        if size > limit:
+            raise AttnError(
+                f"{self.path} is damaged: it has {size} bytes and the limit is {limit}. Export it again."
+            )
+        return size
+
+
 @dataclass(frozen=True)
 class Bundle:
+    """It keeps the files that it was opened with, whatever is exported or deployed to `path` later."""
+
     path: Path
     manifest: Manifest
+    _files: dict[str, _File] = field(repr=False, compare=False)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Bundle:
@@ -30,49 +67,56 @@ class Bundle:
                 f"{folder} is not a bundle: expected a folder that holds {MANIFEST_FILE}. "
                 "Name the folder that attn-export wrote."
             )
-        return cls(
-            folder, Manifest.from_json(_within(folder / MANIFEST_FILE, MAX_MANIFEST_BYTES).read_bytes())
-        )
+        real = folder.resolve()
+        files = {MANIFEST_FILE: _File(real / MANIFEST_FILE)}
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # tells `deploy` that this copy is in use; not every file system locks
+                fcntl.flock(files[MANIFEST_FILE].descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        manifest = Manifest.from_json(files[MANIFEST_FILE].read(MAX_MANIFEST_BYTES))
+        files |= {name: _File(real / name) for name in manifest.files if (real / name).is_file()}
+        return cls(folder, manifest, files)
 
     def read(self, name: str) -> bytes:
         # TFLite gets these bytes, never the path: it would map the file, and a changing one can crash it.
-        content = _within(self._present(name), MAX_FILE_BYTES).read_bytes()
+        content = self._present(name).read(MAX_FILE_BYTES)
         self._require_hash(name, hashlib.sha256(content))
         return content
 
     @contextmanager
-    def located(self, name: str) -> Iterator[Path]:
-        """For a reader that copies the whole file at once, so that it is in memory one time less."""
-        path, digest = _within(self._present(name), MAX_FILE_BYTES), hashlib.sha256()
-        before = _identity(path)
-        with path.open("rb") as file:
+    def located(self, name: str) -> Iterator[Path | bytes]:
+        """For a reader that copies the whole file at once: with a path, it is in memory one time less."""
+        held, digest = self._present(name), hashlib.sha256()
+        if not held.is_in_place:
+            yield self.read(name)
+            return
+        held.size(MAX_FILE_BYTES)
+        before = _identity(held.path)
+        with held.path.open("rb") as file:
             while block := file.read(1 << 18):
                 digest.update(block)
         self._require_hash(name, digest)
-        yield path
-        if _identity(path) != before:
-            raise AttnError(f"{path} changed while it was loading. Load the bundle again.")
+        yield held.path
+        if _identity(held.path) != before:
+            raise AttnError(f"{self.path / name} changed while it was loading. Load the bundle again.")
 
-    def _present(self, name: str) -> Path:
-        if name not in self.manifest.files or not (self.path / name).is_file():
+    def _present(self, name: str) -> _File:
+        if name not in self.manifest.files or name not in self._files:
             raise AttnError(f"{self.path / name} is missing. Copy the whole bundle folder again.")
-        return self.path / name
+        return self._files[name]
 
     def _require_hash(self, name: str, digest: Any) -> None:
-        if digest.hexdigest() != self.manifest.files[name]:
-            raise AttnError(
-                f"{self.path / name} is damaged: its SHA-256 is not the one in the manifest. "
-                "Copy the bundle again, or export it again."
-            )
+        if digest.hexdigest() == self.manifest.files[name]:
+            return
+        if self._files[name].is_rewritten or not self._files[MANIFEST_FILE].is_in_place:
+            raise AttnError(f"{self.path / name} was overwritten after the bundle was opened. Load it again.")
+        raise AttnError(
+            f"{self.path / name} is damaged: its SHA-256 is not the one in the manifest. "
+            "Copy the bundle again, or export it again."
+        )
 
 
 def _identity(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _within(path: Path, limit: int) -> Path:
-    size = path.stat().st_size
-    if size > limit:
-        raise AttnError(f"{path} is damaged: it has {size} bytes and the limit is {limit}. Export it again.")
-    return path

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 import subprocess
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.util import find_spec
 
 from attn_runtime.device import child, system
 from attn_runtime.device.system import Device
@@ -12,6 +16,7 @@ from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME, TFLITE_RUNTIME, release_numbers
 
 PROBE_SECONDS = 120
+APT_32_BIT = ("python3-numpy", "libatomic1")  # PyPI has no 32-bit ARM numpy
 _VENV = "python3 -m venv --system-site-packages ~/attn && . ~/attn/bin/activate"
 
 
@@ -56,25 +61,39 @@ def missing_wheel(runtime: str, here: Device) -> str | None:
     return None
 
 
-def install_command(runtime: str, here: Device) -> str:
-    if here.pointer_bits == 64:
-        return f"{_VENV} && pip install {runtimes.pip_arguments(runtime)}"
-    # PyPI has no 32-bit ARM numpy, so Debian's is used. pip would pick wheels by a 64-bit kernel's name.
-    personality = "linux32 " if here.machine == "aarch64" else ""
-    install = f"{personality}pip install --no-deps {runtime}"
-    return f"sudo apt install python3-numpy libatomic1 && {_VENV} && {install}"
+def apt_command(packages: Sequence[str]) -> str:
+    # The package lists of a fresh image are out of date.
+    return f"sudo apt update && sudo apt install {' '.join(packages)}"
+
+
+def pip_arguments(runtime: str, here: Device) -> str:
+    return f"--no-deps {runtime}" if here.pointer_bits == 32 else runtimes.pip_arguments(runtime)
+
+
+def pip_command(arguments: str, here: Device) -> str:
+    """Install into the environment that is in use, or a new one: Debian's pip refuses to work outside one."""
+    is_32_bit = here.pointer_bits == 32
+    packages, steps = list(APT_32_BIT) if is_32_bit else [], [_VENV, f"pip install {arguments}"]
+    if sys.prefix != sys.base_prefix and find_spec("pip") and (find_spec("numpy") or not is_32_bit):
+        steps = [f"{shlex.quote(sys.executable)} -m pip install {arguments}"]  # it may not be activated
+    elif not system.has_ensurepip():
+        packages.append("python3-venv")
+    return " && ".join([apt_command(packages), *steps] if packages else steps)
 
 
 def _examine(runtime: str, here: Device, numpy: str | None) -> Finding:
-    version = _version(runtime)
+    version, arguments = _version(runtime), pip_arguments(runtime, here)
     if not runtimes.is_installed(runtime):
         reason = missing_wheel(runtime, here)
         if reason:
             return Finding(runtime, None, False, reason, None)
-        return Finding(runtime, None, False, "not installed", install_command(runtime, here))
+        return Finding(runtime, None, False, "not installed", pip_command(arguments, here))
     if runtime == TFLITE_RUNTIME and numpy and release_numbers(numpy) >= (2,):
-        return Finding(runtime, version, False, f"needs numpy 1.x, found {numpy}", "pip install 'numpy<2'")
-    reinstall = f"pip install --upgrade --force-reinstall {runtimes.pip_arguments(runtime)}"
+        fix = pip_command(arguments, here)
+        if here.pointer_bits == 32:  # Debian's is 1.x, and this one hides it
+            fix = f"{shlex.quote(sys.executable)} -m pip uninstall numpy && {fix}"
+        return Finding(runtime, version, False, f"needs numpy 1.x, found {numpy}", fix)
+    reinstall = pip_command(f"--upgrade --force-reinstall {arguments}", here)
     try:
         probe = child.run_module("attn_runtime.commands.probe", runtime, timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
@@ -91,7 +110,12 @@ def diagnose(here: Device | None = None) -> Diagnosis:
     here = here or system.describe()
     numpy = _version("numpy")
     notes = []
-    if here.pointer_bits == 32 and here.machine == "aarch64":
+    if all(missing_wheel(runtime, here) for runtime in runtimes.MODULES):
+        notes.append(
+            "No interpreter has a wheel for this system. Install 64-bit Raspberry Pi OS (on a Pi 3, Zero 2 "
+            "or later), or 32-bit Bookworm (on a Pi 2)."
+        )
+    elif here.pointer_bits == 32 and here.machine == "aarch64":
         notes.append(
             "The kernel is 64-bit but Python is 32-bit, so aarch64 wheels do not load. "
             "Use the command below, or install 64-bit Raspberry Pi OS for the faster interpreters."

@@ -7,6 +7,7 @@ import platform
 import struct
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from attn_runtime.errors import AttnError
@@ -51,6 +52,11 @@ def describe() -> Device:
         glibc=platform.libc_ver()[1] or "none",
         python=platform.python_version(),
     )
+
+
+def has_ensurepip() -> bool:
+    """Debian's Python cannot put pip into a new environment until root installs python3-venv."""
+    return find_spec("ensurepip") is not None and find_spec("ensurepip.__main__") is not None
 
 
 def default_threads() -> int:

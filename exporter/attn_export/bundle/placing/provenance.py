@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import platform
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,13 +52,33 @@ def _note_of(bundle: Bundle) -> Path:
 
 
 def remember(bundle: Bundle, origin: Origin) -> None:
-    if origin.path:
-        with suppress(AttnError, OSError):  # with no cache, the source can still be named with --source
-            _note_of(bundle).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(_note_of(bundle)) as file:
-                # The relative path still holds when the project's folder moves.
-                relative = os.path.relpath(origin.path, bundle.path)
-                file.write(json.dumps([relative, str(origin.path)]).encode())
+    notes = {".mark": _mark(bundle, origin)}
+    if origin.path:  # the relative path still holds when the project's folder moves
+        notes[".json"] = json.dumps([os.path.relpath(origin.path, bundle.path), str(origin.path)])
+    with suppress(AttnError, OSError):  # with no cache, there are still --source and --replace
+        _note_of(bundle).parent.mkdir(parents=True, exist_ok=True)
+        for suffix, text in notes.items():
+            with replacing(_note_of(bundle).with_suffix(suffix)) as file:
+                file.write(text.encode())
+
+
+def _mark(bundle: Bundle, origin: Origin) -> str:
+    """A digest of where the source is. An object is nowhere, so its bundle's folder and shapes stand in."""
+    signature = bundle.manifest.signature
+    shapes = [spec.shape for spec in (*signature.inputs, *signature.outputs)]
+    place = str(origin.path) if origin.path else (str(bundle.path), shapes)
+    identity = platform.node(), origin.shared.kind, str(origin.shared.options["layer"]), place
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def source_mark(bundle: Bundle) -> str | None:
+    """What this bundle shares with later exports of its source, if it was exported on this computer."""
+    if bundle.manifest.source.kind == "hub":  # its id says
+        return None
+    try:
+        return _note_of(bundle).with_suffix(".mark").read_text()
+    except (AttnError, OSError):
+        return None
 
 
 def _known_paths(bundle: Bundle) -> list[Path]:

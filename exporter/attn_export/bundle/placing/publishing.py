@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import glob
@@ -18,8 +17,8 @@ from pathlib import Path
 from attn_export.bundle.placing.destination import WORKSPACE, Destination, our_files
 from attn_export.bundle.placing.provenance import remember
 from attn_runtime.bundle.folder import Bundle
+from attn_runtime.device.files import exchange
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _CANNOT_MOVE = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -127,10 +126,4 @@ def _carry_over(old: Path, new: Path, ours: set[str]) -> None:
 
 
 def _exchange(new: Path, old: Path) -> None:
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    if swap and swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0:
-        return
-    # Not Linux, or a file system with no atomic swap. Between these renames the old bundle is at `aside`.
-    aside = old.rename(old.with_name(f"{old.name}.previous-{secrets.token_hex(4)}"))
-    new.rename(old)
-    aside.rename(new)
+    exchange(new, old, aside=old.with_name(f"{old.name}.previous-{secrets.token_hex(4)}"))

@@ -12,6 +12,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,13 @@ _BOOTSTRAP = (
     'runpy.run_module("attn_runtime.commands.installing", run_name="__main__")'
 )
 _SSH_FAILED, _NOT_FOUND = 255, 127
+
+
+def pip_needs() -> list[int] | None:
+    """The oldest Python that runs the pip that we send."""
+    if not find_spec("pip"):
+        return None
+    return [int(part) for part in re.findall(r"\d+", metadata.metadata("pip")["Requires-Python"])[:2]]
 
 
 def _installer() -> bytes:

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from attn_export.commands.deploy.connection import converse
+from attn_export.bundle.placing.provenance import source_mark
+from attn_export.commands.deploy.connection import converse, pip_needs
 from attn_export.progress import Progress
 from attn_runtime.arrays import replacing
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import CHECKER_FILE, MANIFEST_FILE
 from attn_runtime.commands import display
-from attn_runtime.commands.installing.protocol import Job
-from attn_runtime.commands.timing import MAX_SECONDS, BenchResult, Latency
+from attn_runtime.commands.installing.protocol import Job, marks_of
+from attn_runtime.commands.timing import MAX_SECONDS, BenchResult
 from attn_runtime.errors import AttnError
 from attn_runtime.verify.checking import CheckResult
 from attn_runtime.verify.parity import Parity
@@ -35,6 +36,7 @@ class Deployment:
     bench: BenchResult | None = None
     folder: str | None = None  # on the board
     timings: Path | None = None  # on this computer; also None if the bundle's folder is read-only
+    running: tuple[str, ...] = ()  # programs on the board that use an earlier copy until they are restarted
 
 
 def deploy(
@@ -45,9 +47,13 @@ def deploy(
     python: str = "python3",
     runtime: str | None = None,
     seconds: float = 2.0,
+    replace: bool = False,
     progress: bool = False,
 ) -> Deployment:
-    """Copy a bundle to `folder` on `host` with the system's ssh, and set up, check and time it there."""
+    """Copy a bundle to `folder` on `host` with the system's ssh, and set up, check and time it there.
+
+    It updates a bundle of the same name and source. One of another source is refused, unless `replace`.
+    """
     opened, reporter = Bundle.open(bundle), Progress(progress)
     manifest, allowed = opened.manifest, opened.manifest.variant(None).runtimes
     if runtime not in (None, *allowed):
@@ -58,8 +64,13 @@ def deploy(
     sizes = {MANIFEST_FILE: len(manifest_bytes)} | {name: len(opened.read(name)) for name in manifest.files}
     name = Path(os.path.abspath(opened.path)).name.lstrip(".") or "bundle"  # noqa: PTH100 (a link keeps its name)
 
+    marks = marks_of(manifest)
+    if mark := source_mark(opened):
+        marks.append(mark)
+    job = Job(folder, name, sizes, runtime, seconds, marks, replace, pip_needs())
+
     def pieces() -> Iterator[bytes]:
-        yield json.dumps(asdict(Job(folder, name, sizes, runtime, seconds))).encode() + b"\n"
+        yield json.dumps(asdict(job)).encode() + b"\n"
         yield manifest_bytes
         yield from map(opened.read, manifest.files)
 
@@ -68,11 +79,9 @@ def deploy(
     check = CheckResult(**result["check"] | {"parity": Parity.from_dict(result["check"]["parity"])})
     if not check.passed:
         return Deployment(False, host, check)
-    tables = {
-        key: tuple(Latency(**one) for one in result["bench"].get(key, ())) for key in ("latencies", "steps")
-    }
-    bench = BenchResult(**result["bench"] | tables)
-    return Deployment(True, host, check, bench, result["folder"], _saved(opened, bench))
+    bench = BenchResult.from_dict(result["bench"])
+    running = tuple(result["running"])
+    return Deployment(True, host, check, bench, result["folder"], _saved(opened, bench), running)
 
 
 def _saved(bundle: Bundle, bench: BenchResult) -> Path | None:
@@ -92,15 +101,20 @@ def deployment_text(result: Deployment) -> str:
     if result.bench is None:
         kept = f"Nothing was deployed. Any earlier copy on {result.host} stays."
         return f"{display.check_text(result.check)}\n\n{kept}"
-    python, checker = (shlex.quote(f"{result.folder}/{name}") for name in ("venv/bin/python", CHECKER_FILE))
     lines = [
         display.check_text(result.check),
         display.bench_text(result.bench),
         f"\nDeployed to {result.folder} on {result.host}. There:",
-        f"  {python} {checker} run --help",
-        f"  PYTHONPATH={checker} {python} your_script.py    # import attn_runtime",
+        f"  cd {shlex.quote(str(result.folder))}",
+        f"  venv/bin/python {CHECKER_FILE} run --help",
+        f"  PYTHONPATH={CHECKER_FILE} venv/bin/python your_script.py    # import attn_runtime",
         f"The timings are in {result.timings}, and `attn-export report` shows them."
         if result.timings
         else "The timings were not saved, as the bundle's folder cannot be written to.",
     ]
+    if result.running:
+        lines.append(
+            f"\nStill using the earlier copy: {', '.join(result.running)}. Restart a program to give it the "
+            "new model. In a shell, `cd` to the folder again first."
+        )
     return "\n".join(lines)

@@ -26,7 +26,10 @@ def _command(python: Path, *words: object) -> Any:
 
 
 def install(job: Job) -> dict[str, Any]:
+    environment.require_pip(job.pip_needs)
     with Store.opened(Path(job.folder).expanduser().absolute(), job.name) as store:
+        if not job.replace:
+            store.require_same_source(job.marks)
         received = store.receive(job.sizes, sys.stdin.buffer)
         bundle = Bundle.open(received)
         for name in bundle.manifest.files:
@@ -42,7 +45,8 @@ def install(job: Job) -> dict[str, Any]:
             return {"check": check}
         send(progress="Timing")
         bench = _command(python, "bench", received, *chosen, "--seconds", job.seconds)
-        return {"check": check, "bench": bench, "folder": str(store.switch(venv))}
+        running = store.switch(venv, job.marks)
+        return {"check": check, "bench": bench, "folder": str(store.link), "running": running}
 
 
 if __name__ == "__main__":

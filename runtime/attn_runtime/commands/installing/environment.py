@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -21,10 +22,17 @@ from attn_runtime.commands.installing.protocol import send
 from attn_runtime.device import child, system
 from attn_runtime.device.system import Device
 from attn_runtime.errors import AttnError
-from attn_runtime.interpreters import runtimes
 
 HOME = Path(__file__).parents[3]  # the zip file that the exporter sent; it holds pip too
 _READY = "ready"
+
+
+def require_pip(sent_needs: list[int] | None) -> None:
+    if not system.has_ensurepip() and (sent_needs is None or list(sys.version_info[:2]) < sent_needs):
+        raise AttnError(
+            f"Python {platform.python_version()} has no pip for a new environment, and cannot use this "
+            f"computer's. On the board, run `{doctor.apt_command(['python3-venv'])}`, and deploy again."
+        )
 
 
 def suiting(bundle: Bundle, wanted: str | None, folder: Path) -> tuple[str, Path]:
@@ -75,23 +83,21 @@ def _environment(folder: Path, runtime: str, extras: tuple[str, ...], here: Devi
 
 def _install(venv: Path, runtime: str, extras: tuple[str, ...], here: Device) -> None:
     is_32_bit = here.pointer_bits == 32
-    if is_32_bit and not find_spec("numpy"):
-        raise AttnError("PyPI has no 32-bit numpy, so first run `sudo apt install python3-numpy libatomic1`")
-    # Debian's Python cannot put pip into an environment until root installs python3-venv.
-    has_pip = find_spec("ensurepip") is not None and find_spec("ensurepip.__main__") is not None
-    _run(
-        sys.executable,
-        "-m",
-        "venv",
-        *["--system-site-packages"] * is_32_bit,
-        *["--without-pip"] * (not has_pip),
-        venv,
-    )
-    personality = ["linux32"] * (is_32_bit and here.machine == "aarch64")  # pip goes by the kernel's name
-    pip = [*personality, venv / "bin/python", "-m", "pip", "install", "--no-compile", "--only-binary=:all:"]
+    if is_32_bit:
+        needed = [] if find_spec("numpy") else list(doctor.APT_32_BIT)
+        if "pillow" in extras and not find_spec("PIL"):
+            needed.append("python3-pil")
+        if needed:
+            raise AttnError(f"PyPI lacks some 32-bit wheels, so first run `{doctor.apt_command(needed)}`")
+    has_pip, options = system.has_ensurepip(), []
+    if is_32_bit:
+        options.append("--system-site-packages")
+    if not has_pip:
+        options.append("--without-pip")
+    _run(sys.executable, "-m", "venv", *options, venv)
+    pip = [venv / "bin/python", "-m", "pip", "install", "--no-compile", "--only-binary=:all:"]
     pip += ["--no-input", "--disable-pip-version-check"]
     variables = {"PYTHONPATH": "" if has_pip else str(HOME)}
-    interpreter = ["--no-deps", runtime] if is_32_bit else shlex.split(runtimes.pip_arguments(runtime))
-    _run(*pip, *interpreter, check=True, **variables)
+    _run(*pip, *shlex.split(doctor.pip_arguments(runtime, here)), check=True, **variables)
     if extras:  # tokenizers would bring the hub's client, which a board has no use for
         _run(*pip, "--no-deps", *extras, check=True, **variables)

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import shutil
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from attn_runtime.bundle.folder import Bundle
-from attn_runtime.bundle.manifest import MANIFEST_FILE
-from attn_runtime.commands.installing.protocol import send
+from attn_runtime.commands.installing import copies
+from attn_runtime.commands.installing.protocol import marks_of, send
 from attn_runtime.errors import AttnError
 
-HIDDEN, VENV = ".attn", "venv"
+HIDDEN = ".attn"
 PIECE_BYTES = 1 << 20
 
 
@@ -51,6 +50,21 @@ class Store:
             finally:
                 shutil.rmtree(store.incoming, ignore_errors=True)
 
+    def require_same_source(self, marks: Sequence[str]) -> None:
+        if not self.link.exists():
+            return
+        manifest = copies.manifest_of(self.link)
+        known = marks_of(manifest) if manifest else []
+        with suppress(OSError, ValueError):  # the first releases kept none
+            known += json.loads((self.link / copies.MARKS_FILE).read_bytes())
+        if set(known).isdisjoint(marks):
+            what = manifest.source.description if manifest else "its manifest cannot be read"
+            raise AttnError(
+                f"{self.link} holds a model that is not known to have the same source ({what}). Nothing was "
+                "changed. To keep both, rename your bundle's folder or choose another --dir. To replace it, "
+                "add --replace."
+            )
+
     def receive(self, sizes: Mapping[str, int], stream: IO[bytes]) -> Path:
         self.incoming.mkdir()
         needed, free = sum(sizes.values()), shutil.disk_usage(self.incoming).free
@@ -65,28 +79,25 @@ class Store:
                     left -= file.write(piece)
         return self.incoming
 
-    def switch(self, venv: Path) -> Path:
-        """Make the received copy the deployed one."""
-        new = self.copies / uuid.uuid4().hex
-        (self.incoming / VENV).symlink_to(os.path.relpath(venv, new))
+    def switch(self, venv: Path, marks: Sequence[str]) -> list[str]:
+        """Make the received copy the deployed one. Returns the programs that still use an earlier one."""
+        earlier, new = (
+            [path for path in self.copies.iterdir() if path.is_dir()],
+            self.copies / copies.new_name(),
+        )
+        (self.incoming / copies.VENV).symlink_to(os.path.relpath(venv, new))
+        (self.incoming / copies.MARKS_FILE).write_text(json.dumps(marks))
         self.incoming.rename(new)
+        copies.carry_over(earlier, new)
         self.incoming.mkdir()
         (self.incoming / "link").symlink_to(new.relative_to(self.link.parent))
         os.sync()  # a Pi is often switched off by pulling its plug
         (self.incoming / "link").replace(self.link)
-        for old in self.copies.iterdir():
-            if old != new:
-                with suppress(AttnError, OSError):
-                    _retire(old, new)
-        return self.link
-
-
-def _retire(old: Path, new: Path) -> None:
-    """Delete our files, and move over any that the user put beside them."""
-    ours = [*Bundle.open(old).manifest.files, VENV, MANIFEST_FILE]
-    for path in old.iterdir():
-        if path.name not in ours and not os.path.lexists(new / path.name):
-            path.rename(new / path.name)
-    for name in ours:
-        (old / name).unlink(missing_ok=True)
-    old.rmdir()
+        os.sync()
+        running = []
+        for copy in earlier:
+            users = copies.users_of(copy)
+            if not users:
+                copies.delete(copy)
+            running += users
+        return running
