@@ -14,6 +14,7 @@ from attn_runtime.interpreters.stepping import Stepping
 from attn_runtime.tasks.speech import spectrogram
 from tests.checkpoints import checkpoint
 from tests.decoders import decoder
+from tests.preprocessors import write_processor
 from tests.speech import whisper
 
 pytestmark = pytest.mark.slow
@@ -69,13 +70,14 @@ def test_a_language_model_has_a_first_token_and_a_rate(export, tmp_path, clock):
     ],
 )
 def test_texts_and_photographs_take_their_preparing(export, tmp_path, clock, monkeypatch, name, step, phrase):
-    model = attn_runtime.load(export(checkpoint(tmp_path, name)).bundle)
+    source = write_processor(tmp_path, "stretched") if name == "vit" else checkpoint(tmp_path, name)
+    model = attn_runtime.load(export(source).bundle)
     clock(workloads.images if step == "prepare" else type(model.tokenizer), step, lambda *_: 50)
     clock(attn_runtime.Model, "_run", lambda *_: 1)
     clock(attn_runtime.Model, "run", lambda *_: 1)
     wait = attn_runtime.bench(model.bundle.path, seconds=0.01).waits[0]
     assert (phrase in wait.what, wait.p50_ms) == (True, pytest.approx(51))
-    monkeypatch.setitem(sys.modules, "PIL.Image" if step == "prepare" else "tokenizers", None)
-    assert "the model alone. To time" in display.bench_text(
+    monkeypatch.setitem(sys.modules, "PIL" if step == "prepare" else "tokenizers", None)
+    assert "Only the model is timed" in display.bench_text(
         attn_runtime.bench(model.bundle.path, seconds=0.01)
     )

@@ -54,7 +54,7 @@ def test_the_page_is_whole_and_opens_with_the_verdict(bundle, tmp_path):
         assert phrase in page
     assert attn_runtime.check(bundle).passed
 
-    released = {key: measured[key] for key in measured.keys() - {"waits", "tokens_per_second", "missing"}}
+    released = {key: measured[key] for key in measured.keys() - {"waits", "tokens_per_second", "untimed"}}
     (tmp_path / "pi.json").write_text(json.dumps(released))
     assert speed.timed_elsewhere(attn_runtime.load(bundle).bundle, tmp_path / "pi.json").latencies
 

@@ -75,8 +75,8 @@ def bench_text(result: BenchResult) -> str:
         if result.tokens_per_second:
             tables += f"  {result.tokens_per_second:.1f} tokens a second\n"
         tables += "The model alone:\n"
-    if result.missing:
-        tables += f"  These times are of the model alone. To time its task too, install {result.missing}.\n"
+    if result.untimed:
+        tables += f"Only the model is timed, and not its task: {result.untimed}\n"
     if result.steps or not rate:
         tables += _time_table("length", ((one.length, one) for one in result.latencies))
     if rate:

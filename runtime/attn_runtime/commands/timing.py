@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -67,14 +67,16 @@ class BenchResult:
     prompt_per_second: float | None = None  # positions that a stream takes, when they come together
     waits: tuple[Wait, ...] = ()  # none if the bundle takes only arrays
     tokens_per_second: float | None = None  # that a language model writes
-    missing: str | None = None  # a package without which the task could not be timed
+    untimed: str | None = None  # why the task could not be timed, such as a missing package
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> BenchResult:
         """From `bench --json`, of this release or an earlier one."""
         kinds: dict[str, Any] = {"latencies": Latency, "steps": Latency, "waits": Wait}
-        tables = {key: tuple(_row(kinds[key], one) for one in fields[key]) for key in kinds if key in fields}
-        return cls(**fields | tables)
+        tables: dict[str, Any] = {
+            key: tuple(_row(kinds[key], one) for one in fields[key]) for key in kinds if key in fields
+        }
+        return replace(cls(**fields), **tables)
 
 
 def _row(kind: Any, fields: dict[str, Any]) -> Any:
@@ -82,8 +84,16 @@ def _row(kind: Any, fields: dict[str, Any]) -> Any:
     return kind(**{key: types.get(key, float)(value) for key, value in fields.items()})
 
 
-def time_waits(model: Model, seconds: float) -> tuple[Wait, ...]:
+def time_waits(model: Model, seconds: float) -> tuple[tuple[Wait, ...], str | None]:
+    """The waits, or why the task does not run here. The model alone can be timed all the same."""
     _require_seconds(seconds)
+    try:
+        return _waits(model, seconds), None
+    except AttnError as error:
+        return (), str(error)
+
+
+def _waits(model: Model, seconds: float) -> tuple[Wait, ...]:
     with TemporaryDirectory() as scratch:
         found, waits = workloads.of(model, Path(scratch)), []
         for what, start, units in found:
@@ -183,7 +193,7 @@ def bench(
     start = time.perf_counter()
     model = load(bundle, runtime=runtime, threads=threads, variant=variant)
     load_ms = 1e3 * (time.perf_counter() - start)
-    waits = time_waits(model, seconds / 2)
+    waits, untimed = time_waits(model, seconds / 2)
     if waits:
         seconds /= 2
     steps, rate = _time_steps(model, seconds) if model.bundle.manifest.entry(STEP) else ((), None)
@@ -205,5 +215,5 @@ def bench(
         prompt_per_second=rate,
         waits=waits,
         tokens_per_second=next((1e3 / one.p50_ms for one in waits if one.what == workloads.NEXT_TOKEN), None),
-        missing=workloads.missing_package(model),
+        untimed=untimed,
     )

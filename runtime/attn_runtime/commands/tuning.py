@@ -33,7 +33,8 @@ def _try(model: Model, seconds: float) -> Trial:
     result = check_model(model)
     p50 = None
     if result.passed:
-        p50 = geometric_mean([one.p50_ms for one in time_waits(model, seconds) or time_model(model, seconds)])
+        times = time_waits(model, seconds)[0] or time_model(model, seconds)
+        p50 = geometric_mean(one.p50_ms for one in times)
     return Trial(model.variant.name, model.runtime, model.threads, result.parity.worst_snr_db, p50)
 
 

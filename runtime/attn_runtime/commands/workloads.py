@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.task import Images, Text
 from attn_runtime.bundle.transcription import Speech, Transcription
+from attn_runtime.errors import AttnError
 from attn_runtime.model import Model
 from attn_runtime.streams.session import Stream
 from attn_runtime.tasks import images
@@ -42,22 +42,8 @@ class Workload(NamedTuple):
     units: int = 1  # how many such waits that call is
 
 
-def missing_package(model: Model) -> str | None:
-    """Arrays can be run without the package that makes them."""
-    settings = model.task.preprocessor
-    for package, module in (("tokenizers", "tokenizers"), ("pillow", "PIL.Image")):
-        if package in settings.packages and not isinstance(settings, Speech):
-            try:
-                import_module(module)
-            except ImportError:
-                return package
-    return None
-
-
 def of(model: Model, scratch: Path) -> list[Workload]:
     task, settings = model.task, model.task.preprocessor
-    if missing_package(model):
-        return []
     if isinstance(task, Transcription) and isinstance(settings, Speech):
         return [_clip(model, task, settings)]
     if isinstance(task, Generation) and isinstance(settings, Text):
@@ -90,8 +76,10 @@ def _text(model: Model, settings: Text, name: str, text: str) -> Workload:
 
 
 def _photograph(model: Model, settings: Images, path: Path) -> Workload:
-    from PIL import Image
-
+    try:
+        from PIL import Image
+    except ImportError:
+        raise AttnError("image input needs Pillow. Run `pip install pillow`.") from None
     spec, method = model.signature.inputs[0], next(iter(model.methods), "")
     width, height = PHOTOGRAPH if settings.resize else images.size_of(settings, spec)[1::-1]
     # Enlarged noise takes about as many bytes, and as long to decode, as a photograph.

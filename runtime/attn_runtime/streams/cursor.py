@@ -53,7 +53,10 @@ class Cursor:
         """Outputs go by the step's own names, and may have padding after the first `count` positions."""
         memory, at = self._memory, self.position
         rows = count if self._is_free else self._step.axes[0].fitting(count)
-        feed = {f"{STEP}/{name}": _padded(array, rows) for name, array in arrays.items()}
+        feed = {
+            f"{STEP}/{name}": array if rows == count else _padded(array, rows)
+            for name, array in arrays.items()
+        }
         graph: Lengths = (rows,)
         places, needed = memory.places, min(at + count, self._room)
         if DISTANCES in self._reads:
@@ -86,5 +89,4 @@ class Cursor:
 
 
 def _padded(array: Array, rows: int) -> Array:
-    missing = rows - array.shape[1]
-    return np.pad(array, [(0, 0), (0, missing), *[(0, 0)] * (array.ndim - 2)]) if missing else array
+    return np.pad(array, [(0, 0), (0, rows - array.shape[1]), *[(0, 0)] * (array.ndim - 2)])

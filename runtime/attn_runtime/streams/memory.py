@@ -49,9 +49,6 @@ class Memory:
         if self.lent is not None:
             self._move(self.places)
 
-    def _state(self, name: str) -> Array:
-        return self.arrays[name] if self.lent is None else self.lent[name]()
-
     def _move(self, places: int) -> None:
         """Into arrays of its own, with that many places. They are one block, which is quicker to get."""
         shapes = [self._step.shape(spec, 1, (0, places)) for spec in self._specs]
@@ -59,7 +56,7 @@ class Memory:
         parts = np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))
         arrays = {spec.name: part.reshape(shape) for spec, part, shape in zip(self._specs, parts, shapes)}
         for name in arrays if self.arrays or self.lent else ():
-            old = self._state(name)
+            old = self.lent[name]() if self.lent else self.arrays[name]
             arrays[name][tuple(map(slice, old.shape))] = old
         self.arrays = arrays
         self.lent = None
@@ -69,10 +66,10 @@ class Memory:
         place, count, places = update
         if places != self.places:
             self._move(places)
-        rows = np.s_[:, :, place : place + count]
+        rows, lent = np.s_[:, :, place : place + count], self.lent
         for state in self._step.state:
-            new = outputs[state.update]()
+            new, old = outputs[state.update](), lent[state.input]() if lent else self.arrays[state.input]
             if state.axis == CACHE:
-                self._state(state.input)[rows] = new if new.shape[2] == count else new[:, :, :count]
+                old[rows] = new if new.shape[2] == count else new[:, :, :count]
             else:
-                self._state(state.input)[...] = new
+                old[...] = new

@@ -38,7 +38,7 @@ def timed_here(model: Model, source: Any, custom_objects: CustomObjects) -> tupl
     rows = []
     for one in bundle.manifest.variants:
         own = Model(bundle, one, None, 1)
-        latencies, waits = timing.time_model(own, SECONDS), timing.time_waits(own, SECONDS)
+        latencies, waits = timing.time_model(own, SECONDS), timing.time_waits(own, SECONDS)[0]
         rows.append(Timed(one.name, where, _megabytes(bundle, one.file), latencies, waits=waits))
     if model.signature.only_streams or any(row.name == "float32" for row in rows):
         return rows, None
