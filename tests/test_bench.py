@@ -61,6 +61,13 @@ def test_a_language_model_has_a_first_token_and_a_rate(export, tmp_path, clock):
     assert result.tokens_per_second == pytest.approx(1000 / 11)
 
 
+def test_a_stream_is_tuned_for_its_steps(export, clock):
+    bundle = export(causal=True, stream=True, d_model=32).bundle
+    clock(Stepping, "call", lambda *_: 2)
+    clock(attn_runtime.Model, "run", lambda *_: 50)
+    assert attn_runtime.tune(bundle, seconds=0.01).winner.p50_ms == pytest.approx(2)
+
+
 @pytest.mark.parametrize(
     ("name", "step", "phrase"),
     [

@@ -109,7 +109,7 @@ def _waits(model: Model, seconds: float) -> tuple[Wait, ...]:
 def time_model(model: Model, seconds: float) -> tuple[Latency, ...]:
     """The latency of `run` on one full batch, for each static length."""
     if model.signature.only_streams:
-        return _time_steps(model, seconds)[0]
+        return time_steps(model, seconds)[0]
     return time_calls(model.bundle, lambda feed, graph: model.run(feed), seconds)
 
 
@@ -130,7 +130,7 @@ def time_calls(
     return tuple(latencies)
 
 
-def _time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float]:
+def time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float]:
     """The latency of one position at each of a few lengths, and the rate at which the first were read."""
     _require_seconds(seconds)
     recorded = inputs.take_rows(vectors.read(model.bundle)[vectors.INPUT][-1], [0])
@@ -196,7 +196,7 @@ def bench(
     waits, untimed = time_waits(model, seconds / 2)
     if waits:
         seconds /= 2
-    steps, rate = _time_steps(model, seconds) if model.bundle.manifest.entry(STEP) else ((), None)
+    steps, rate = time_steps(model, seconds) if model.bundle.manifest.entry(STEP) else ((), None)
     latencies, steps = (steps, ()) if model.signature.only_streams else (time_model(model, seconds), steps)
     here = system.describe()
     return BenchResult(

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
 from attn_runtime.bundle.folder import Bundle
-from attn_runtime.commands.timing import time_model, time_waits
+from attn_runtime.commands.timing import Latency, Wait, time_model, time_steps, time_waits
 from attn_runtime.device import system
 from attn_runtime.interpreters import preferences, runtimes
 from attn_runtime.model import Model
+from attn_runtime.streams.names import STEP
 from attn_runtime.verify.checking import check_model
 
 
@@ -20,7 +22,7 @@ class Trial:
     runtime: str
     threads: int
     snr_db: float
-    p50_ms: float | None  # geometric mean of the task's waits, or over the lengths; None if it failed parity
+    p50_ms: float | None  # geometric mean over the waits, steps or lengths; None if it failed parity
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,17 @@ class TuneResult:
     winner: Trial | None
 
 
+def _times(model: Model, seconds: float) -> Sequence[Wait | Latency]:
+    if waits := time_waits(model, seconds)[0]:
+        return waits
+    if model.bundle.manifest.entry(STEP):  # whoever exports a stream waits for its steps
+        return time_steps(model, seconds)[0]
+    return time_model(model, seconds)
+
+
 def _try(model: Model, seconds: float) -> Trial:
     result = check_model(model)
-    p50 = None
-    if result.passed:
-        times = time_waits(model, seconds)[0] or time_model(model, seconds)
-        p50 = geometric_mean(one.p50_ms for one in times)
+    p50 = geometric_mean(one.p50_ms for one in _times(model, seconds)) if result.passed else None
     return Trial(model.variant.name, model.runtime, model.threads, result.parity.worst_snr_db, p50)
 
 
