@@ -145,8 +145,11 @@ def _ort_int4(workload: Workload, path: Path) -> None:
     onnx.save(tool.model.model, path)
 
 
-_UINT8 = {"weight_type": quantization.QuantType.QUInt8}  # does not saturate on AVX2, as int8 weights do
-_PRODUCTS = {"op_types_to_quantize": ["MatMul", "Gather"]}  # its dynamic convolution is slower than float
+_UINT8: dict[str, Any] = {
+    "weight_type": quantization.QuantType.QUInt8
+}  # does not saturate on AVX2, as int8 weights do
+# Its dynamic convolution is slower than float.
+_PRODUCTS: dict[str, Any] = {"op_types_to_quantize": ["MatMul", "Gather"]}
 TFLITE: dict[str, Maker] = {
     "TFLite float": partial(_converter, "float"),
     "TFLite dynamic": partial(_converter, "dynamic"),

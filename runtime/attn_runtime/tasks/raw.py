@@ -41,6 +41,11 @@ def finished(signature: Signature, settings: Preprocessor, given: Any) -> Any:
 
 def _segments(is_separator: Array) -> Array:
     """1 from after the first separator up to the last."""
+    if (most := is_separator.sum(-1).max()) > 2:
+        raise AttnError(
+            f"a row of the ids has {most} separator tokens, so they do not show where its second text starts. "
+            f"Pass {SEGMENTS!r} too."
+        )
     before = np.cumsum(is_separator, -1) - is_separator
     return ((before > 0) & (before < is_separator.sum(-1, keepdims=True))).astype(np.int32)
 
