@@ -147,7 +147,7 @@ def _ort_int4(workload: Workload, path: Path) -> None:
 
 _UINT8: dict[str, Any] = {
     "weight_type": quantization.QuantType.QUInt8
-}  # does not saturate on AVX2, as int8 weights do
+}  # unlike int8, it cannot saturate on AVX2
 # Its dynamic convolution is slower than float.
 _PRODUCTS: dict[str, Any] = {"op_types_to_quantize": ["MatMul", "Gather"]}
 TFLITE: dict[str, Maker] = {

@@ -17,6 +17,7 @@ from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.bundle.task import Classification, Task
+from attn_runtime.commands.display import parity_text
 from attn_runtime.interpreters import runtimes
 from attn_runtime.verify.checking import check_model
 from attn_runtime.verify.parity import Case, compare
@@ -196,7 +197,8 @@ def classified(wanted, got, role=Role.VALUES, min_snr=25):
 def test_other_labels_fail_even_at_a_high_snr():
     wanted = normal(64, 1) + 0.01 * normal(64, 3, seed=7)
     swapped = np.concatenate([wanted[:32, ::-1], wanted[32:]])
-    assert (classified(wanted, wanted).passed, classified(wanted, wanted).decisions) == (True, 64)
+    assert classified(wanted, wanted).passed
+    assert "top-1 agreement: 64 of 64" in parity_text(classified(wanted, wanted))
     parity = classified(wanted, swapped)
     assert parity.worst_snr_db > 35
     assert "top-1 agreement" in parity.failures[0]

@@ -85,7 +85,7 @@ def test_a_pair_without_segment_ids_gets_them(reranker, tmp_path):
     right, unmarked = reranker.run(pair)["logits"], {"input_ids": np.array(pair["input_ids"])}
     assert reranker.run(unmarked)["logits"] == reranker.run_all([unmarked])[0]["logits"] == right
     assert reranker.run(unmarked | {"token_type_ids": 0 * unmarked["input_ids"]})["logits"] != right
-    with pytest.raises(AttnError, match="3 separator tokens.*token_type_ids"):
+    with pytest.raises(AttnError, match=r"3 separator tokens.*token_type_ids"):
         reranker.run(pair_ids("a [SEP] cat", "a dog")["input_ids"])
     folder = checkpoint(tmp_path, "bert-reranker")
     original, padded = (

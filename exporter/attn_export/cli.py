@@ -310,13 +310,23 @@ def deploy(
     python: Annotated[str, Option(help="The board's Python.")] = "python3",
     runtime: RuntimeName = None,
     seconds: Annotated[float, Option(help="Time spent measuring.")] = 2.0,
+    replace: Annotated[
+        bool, Option("--replace", help="Replace a bundle of the same name from another source.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Copy a bundle to a board over ssh, and set it up, check it and time it there."""
     from attn_export.commands.deploy import deployment
 
     result = deployment.deploy(
-        bundle, host, folder=folder, python=python, runtime=_value(runtime), seconds=seconds, progress=True
+        bundle,
+        host,
+        folder=folder,
+        python=python,
+        runtime=_value(runtime),
+        seconds=seconds,
+        replace=replace,
+        progress=True,
     )
     display.show(result, deployment.deployment_text, as_json)
     raise typer.Exit(PASSED if result.passed else FAILED)

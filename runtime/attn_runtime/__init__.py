@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 # onnxruntime's Linux wheels read this once, when they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+# Later imports must find this same copy after a chdir, or after `deploy` has moved its link.
+__path__[:] = map(os.path.realpath, __path__)
+
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:

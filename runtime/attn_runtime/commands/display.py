@@ -37,7 +37,7 @@ def parity_text(parity: Parity, drift: dict[str, float] | None = None) -> str:
     heading = ["output", "SNR", "worst sample", "variation SNR", "worst cosine", "largest error"]
     rows = [[*heading, "drift from host"]] + [
         [
-            name,
+            f"{name} (log)" if measures.is_logarithmic else name,
             *map(db, (measures.snr_db, measures.worst_sample_db, measures.variation_snr_db)),
             f"{measures.worst_cosine:.6f}",
             f"{measures.max_error:.3g}",
@@ -47,7 +47,10 @@ def parity_text(parity: Parity, drift: dict[str, float] | None = None) -> str:
     ]
     lines = [table(row if drift else row[:-1] for row in rows)] if parity.outputs else []
     lines += [f"  {name}: {share:.1%} equal to the original's" for name, share in parity.agreement.items()]
-    lines += [f"  {name.replace('_', ' ')}: {value:.6g}" for name, value in parity.task.items()]
+    for name, value in parity.task.items():
+        is_share = name.endswith("_agreement") and parity.decisions
+        shown = f"{value * parity.decisions:.0f} of {parity.decisions}" if is_share else f"{value:.6g}"
+        lines.append(f"  {name.replace('_', ' ').replace('top1', 'top-1')}: {shown}")
     lines += [f"  failed: {failure}" for failure in parity.failures]
     return "\n".join(lines)
 

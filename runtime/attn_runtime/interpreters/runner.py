@@ -149,7 +149,10 @@ class Runner:
         if outside := ranges.outside_levels(arrays, self.variant.levels):
             if self._portable is None:
                 raise AttnError(f"{outside}. Export with such inputs in the data, or without --target.")
-            return self._portable.run(arrays)
+            if rows == 1:
+                return self._portable.run(arrays)
+            each = (self._run(inputs.take_rows(arrays, [row]), 1, lengths, alone) for row in range(rows))
+            return inputs.concatenate(list(each))  # a row's neighbours must not choose its file
         graph = signature.graph_for(lengths)
         if signature.only_streams:
             return inputs.concatenate(

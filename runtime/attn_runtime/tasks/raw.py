@@ -43,7 +43,7 @@ def _segments(is_separator: Array) -> Array:
     """1 from after the first separator up to the last."""
     if (most := is_separator.sum(-1).max()) > 2:
         raise AttnError(
-            f"a row of the ids has {most} separator tokens, so they do not show where its second text starts. "
+            f"a row of the ids has {most} separator tokens, so its second text has no clear start. "
             f"Pass {SEGMENTS!r} too."
         )
     before = np.cumsum(is_separator, -1) - is_separator

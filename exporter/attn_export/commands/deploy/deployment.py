@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from attn_export.bundle.placing.provenance import source_mark
+from attn_export.bundle.result import size_text
 from attn_export.commands.deploy.connection import converse, pip_needs
 from attn_export.progress import Progress
 from attn_runtime.arrays import replacing
@@ -74,7 +75,7 @@ def deploy(
         yield manifest_bytes
         yield from map(opened.read, manifest.files)
 
-    reporter.say(f"Copying {sum(sizes.values()) / 1e6:.1f} MB to {host}")
+    reporter.say(f"Copying {size_text(sum(sizes.values()))} to {host}")
     result = converse(host, python, pieces(), reporter.say)
     check = CheckResult(**result["check"] | {"parity": Parity.from_dict(result["check"]["parity"])})
     if not check.passed:

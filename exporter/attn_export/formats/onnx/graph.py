@@ -110,9 +110,6 @@ def serialize(graph: ir.Graph, metadata: dict[str, str] | None = None) -> bytes:
         site, suffix, _ = (value.name or "").rpartition(WEIGHTS_SUFFIX)
         value.name = f"{site}{suffix}:{number}"
         graph.register_initializer(value)
-    for value in graph.inputs:
-        if value.const_value is not None:  # its default
-            graph.register_initializer(value)
     for inner in model.graphs():
         inner.name, inner.doc_string = "main" if inner is graph else "body", None
     inner_inputs = (value for inner in graph.subgraphs() for value in inner.inputs)

@@ -43,7 +43,8 @@ def read(content: bytes) -> ModelFile:
         return {"float": "float32", "double": "float64", "undefined": "?"}.get(name, name)
 
     def declared(info: Any) -> Value:
-        tensor, (scale, zero_point) = info.type.tensor_type, grids.get(info.name, (None, 0))
+        kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+        tensor, (scale, zero_point) = kind.tensor_type, grids.get(info.name, (None, 0))
         shape = tuple(size.dim_value or None for size in tensor.shape.dim)
         return Value(
             info.name,

@@ -49,15 +49,14 @@ class Writing(Iterator[str]):
 
     def __next__(self) -> str:
         while self.reason is None:
-            try:
-                self.reason = self._step()
-            except BaseException:  # the cache may be half written, so there is no going on
-                self.reason = "error"
-                raise
-            if self.reason:
+            # An exception or an interrupt leaves it so, as the text cannot go on with a gap.
+            self.reason = "error"
+            reason = self._step()
+            if reason:
                 self._source.close()  # which frees the cache
-            end = len(self._held) if self.reason else self._stops.settled(self._held)
+            end = len(self._held) if reason else self._stops.settled(self._held)
             piece, self._held = self._held[:end], self._held[end:]
+            self.reason = reason
             if piece:
                 return piece
         raise StopIteration
