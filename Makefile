@@ -1,6 +1,7 @@
-# Every target sets up what it needs, from uv.lock. Only Python 3.11 to 3.13 and make are required.
+# Every target sets up what it needs, from uv.lock unless it says otherwise. Only Python 3.11 to 3.13 and make are required.
 PYTHON ?= python3
 UV_VERSION := 0.14.0
+KERAS_RELEASES := 3.15 3.16
 ARGS ?= tflite --int8
 
 UV := .venv-uv/bin/uv
@@ -10,7 +11,7 @@ PYTEST := $(BIN)/pytest
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: export test test-slow test-pi test-hub test-install test-browser test-zoo examples lint bench setup clean
+.PHONY: export test test-slow test-pi test-hub test-install test-browser test-zoo test-newest keras-releases examples lint bench setup clean
 
 export: setup
 	$(BIN)/attn-export $(ARGS)
@@ -20,6 +21,16 @@ test: setup .venv-tflite-runtime/ready
 
 test-slow test-zoo test-pi test-hub test-install test-browser: test-%: setup .venv-tflite-runtime/ready
 	$(PYTEST) -n 2 -rs -m $*
+
+test-slow: keras-releases
+keras-releases: $(KERAS_RELEASES:%=.venv-keras/%)
+
+# What `pip install` gives today: no lock, and no keras-hub, which holds Keras back.
+test-newest: .venv-tflite-runtime/ready | $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv-newest
+	$(UV) pip install --quiet --no-config --refresh --compile-bytecode --python .venv-newest \
+		--editable '.[audio,hub,images]' hypothesis pytest pytest-xdist scipy
+	.venv-newest/bin/pytest -n 2 -rs
 
 examples: setup
 	$(BIN)/python examples/keras_classifier.py build/classifier
@@ -52,5 +63,9 @@ ifeq ($(shell uname),Linux)
 endif
 	@mkdir -p $(@D) && touch $@
 
+# Keras alone, for a test to put in front of the locked one.
+.venv-keras/%: | setup
+	$(UV) pip install --quiet --no-config --no-deps --compile-bytecode --python .venv --target $@ 'keras==$*.*'
+
 clean:
-	rm -rf .venv .venv-uv .venv-tflite-runtime build
+	rm -rf .venv .venv-uv .venv-tflite-runtime .venv-keras .venv-newest build

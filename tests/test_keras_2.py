@@ -1,8 +1,11 @@
-"""Files that Keras 2 wrote, judged by Keras 2's own `predict`. Opening them does not use that package."""
+"""Files that Keras 2 wrote, judged by Keras 2's own `predict`."""
 
 import inspect
 import json
-import sys
+import os
+import runpy
+import zipfile
+from contextlib import closing
 
 import h5py
 import keras
@@ -12,12 +15,16 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
+import attn_export
+import attn_runtime
 from attn_export.options import Options
+from attn_export.sources.keras.judge import process
 from attn_export.sources.keras.saved.classes import _resembles
 from attn_export.sources.keras.saved.rebuilding import UnknownClass, _Builder
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
-from tests import user_code
+from tests import keras_2_code, user_code
+from tests.conftest import ROOT, assert_refused, cli
 from tests.reference import normal, snr
 
 IDS = (np.arange(1, 25).reshape(3, 8) * (np.arange(8) < [[8], [5], [2]])).astype("int32")
@@ -113,19 +120,38 @@ def saved(model, path):
 
 
 def assert_same(model, path, x, **options):
-    original = open_source(path, Options(seq_len=8, **options), None)
-    named = x if isinstance(x, dict) else {original.signature.inputs[0].name: x}
-    expected = tf.nest.flatten(model.predict(x, verbose=0))
-    scores = [snr(*pair) for pair in zip(expected, original.expected(named).values(), strict=True)]
-    assert min(scores) > 90, scores
+    """Both the judge and the rebuilt model, from which the file is converted."""
+    with closing(open_source(path, Options(**{"seq_len": 8} | options), None)) as original:
+        named = x if isinstance(x, dict) else {original.signature.inputs[0].name: x}
+        expected = tf.nest.flatten(model.predict(x, verbose=0))
+        for answers in (original.expected(named), original.run(original.forward, named)):
+            scores = [snr(*pair) for pair in zip(expected, answers.values(), strict=True)]
+            assert min(scores) > 90, scores
     return original
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """The processes that were started to judge."""
+    started, start = [], process.Keras2Process.__init__
+
+    def noted(self, label):
+        start(self, label)
+        started.append(self)  # which also keeps the garbage collector from ending it
+
+    monkeypatch.setattr(process.Keras2Process, "__init__", noted)
+    return started
+
+
+def have_ended(children):
+    return [one.child.returncode is not None and not one.folder.exists() for one in children]
 
 
 @both_files
 @pytest.mark.parametrize(
     "make",
     [
-        masks,
+        pytest.param(masks, marks=pytest.mark.slow),
         *(
             pytest.param(one, marks=pytest.mark.zoo)
             for one in (operators, nested_shared_and_frozen, sequential)
@@ -137,14 +163,94 @@ def test_it_computes_what_keras_2_did(tmp_path, file, make):
     assert_same(model, saved(model, tmp_path / file), x)
 
 
-@pytest.mark.parametrize(("file", "format"), [("m.h5", "tflite"), ("m.keras", "onnx")])
-def test_a_transformer_exports_without_keras_2(deploy, tmp_path, monkeypatch, file, format):
+@pytest.mark.parametrize(
+    ("file", "format"), [("m.h5", "tflite"), pytest.param("m.keras", "onnx", marks=pytest.mark.slow)]
+)
+def test_a_transformer_exports(deploy, tmp_path, children, file, format):
     model, x = transformer()
-    path, expected = saved(model, tmp_path / file), model.predict(x, verbose=0)
-    monkeypatch.setitem(sys.modules, "tf_keras", None)
-    deployed = deploy(path, format=format)
-    assert snr(expected, deployed.run({"x": x})["topic"]) > 95
+    deployed = deploy(saved(model, tmp_path / file), format=format)
+    assert snr(model.predict(x, verbose=0), deployed.run({"x": x})["topic"]) > 95
     assert any("multi_head_attention" in site for site in deployed.variant.sites)
+    assert have_ended(children) == [True]
+
+
+def text_model(*stack):
+    ids = tf_keras.Input((None,), dtype="int32", name="ids")
+    x = layers.Embedding(30, 16, mask_zero=True)(ids)
+    for layer in stack:
+        x = layer(x)
+    return tf_keras.Model(ids, layers.GlobalAveragePooling1D(name="y")(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "as_dict"), [("m.h5", False), ("m.keras", True)])
+def test_the_textbook_encoder_then_identity(export, tmp_path, children, file, as_dict):
+    """Identity drops the mask, so the mean reads what attention gave the padded positions."""
+    model = text_model(keras_2_code.Encoder(16), layers.Identity())
+    custom = {"Encoder": keras_2_code.Encoder} if as_dict else keras_2_code.__file__
+    bundle = export(saved(model, tmp_path / file), custom_objects=custom, seq_len=8).bundle
+    deployed = attn_runtime.load(bundle)
+    assert min(map(snr, model.predict(IDS, verbose=0), deployed.run(IDS)["y"])) > 90
+    with pytest.raises(AttnError):
+        deployed.run(IDS[:, :5])
+    assert attn_export.check_data(bundle, IDS, custom_objects=custom).passed
+    assert have_ended(children) == [True, True]
+
+
+@pytest.mark.slow
+def test_random_crop_and_a_given_normalization(deploy, tmp_path, format):
+    image, x = tf_keras.Input((32, 48, 3)), normal(3, 32, 48, 3)
+    cropped = layers.RandomCrop(24, 24)(layers.Normalization(mean=0.1, variance=2.0)(image))
+    model = tf_keras.Model(image, layers.Conv2D(4, 3, name="y")(cropped))
+    deployed = deploy(saved(model, tmp_path / "m.h5"), format=format)
+    assert snr(model.predict(x, verbose=0), deployed.run(x)["y"]) > 90
+
+
+@pytest.mark.slow
+def test_a_layer_that_differs_is_named(tmp_path):
+    path = saved(text_model(layers.Dense(4), keras_2_code.Bounded(name="odd")), tmp_path / "m.keras")
+    refusal = cli("onnx", path, "--custom-objects", keras_2_code.__file__, "--seq-len", 8, cwd=tmp_path)
+    assert_refused(refusal, "first layer that computes something else is 'odd' (Bounded)")
+
+
+@pytest.mark.slow
+def test_a_mask_that_differs_is_found_without_padding_in_the_data(export, tmp_path, children):
+    path = saved(text_model(keras_2_code.Scaled(name="odd"), layers.Dense(4)), tmp_path / "m.h5")
+    with pytest.raises(AttnError, match=r"'odd' \(Scaled\), which hands on another mask"):
+        export(path, custom_objects=keras_2_code.__file__, calibration=np.tile(IDS[:1], (8, 1)))
+    assert have_ended(children) == [True]
+
+
+@pytest.mark.slow
+def test_one_layer_of_a_model(tmp_path):
+    x, second = tf_keras.Input((8, 16)), layers.MultiHeadAttention(2, 8, dropout=0.1)
+    path = saved(tf_keras.Model(x, second(*[attend(x)] * 2)), tmp_path / "m.h5")
+    keep = IDS != 0
+    with closing(open_source(path, Options(layer=1, causal=True, padding_mask=True), None)) as original:
+        answer = original.expected({"x": X, "mask": keep.astype("int32")})["output"]
+    assert snr(second(X, X, attention_mask=keep[:, None], use_causal_mask=True), answer) > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "library"), [("m.h5", "tensorflow.keras"), ("m.keras", "keras"), ("m.keras", "tf_keras")]
+)
+def test_the_seed(tmp_path, file, library):
+    for name, imported in (("saver.py", "tf_keras"), ("seed.py", library)):
+        (tmp_path / name).write_text(
+            (ROOT / "tests/seed.py").read_text().replace("tensorflow.keras", imported)
+        )
+    x, layer = tf_keras.Input((8, 16)), runpy.run_path(str(tmp_path / "saver.py"))["SelfAttention"](2, 16)
+    model = tf_keras.Model(x, layer(x))
+    assert_same(model, saved(model, tmp_path / file), X, custom_objects=tmp_path / "seed.py")
+
+
+@pytest.mark.slow
+def test_a_judge_that_dies_is_reported(tmp_path, children):
+    original = open_source(saved(transformer()[0], tmp_path / "m.h5"), Options(), None)
+    os.kill(children[0].child.pid, 9)
+    with closing(original), pytest.raises(AttnError, match=r"tf-keras, which judges .* ended with status -9"):
+        original.expected({"x": X})
 
 
 @pytest.mark.zoo
@@ -160,6 +266,7 @@ def test_text_and_mixed_precision(deploy, tmp_path):
     np.testing.assert_allclose([score for _, score in answers], expected.max(1), atol=2e-3)
 
 
+@pytest.mark.slow
 @both_files
 def test_a_users_class_needs_its_code(tmp_path, file):
     class SelfAttention(layers.Layer):
@@ -202,7 +309,7 @@ def test_every_stock_layer_is_known_by_its_settings():
                 "config": json.loads(json.dumps(config, default=lambda one: one.tolist())),
             }
             try:
-                _Builder({}, (2, 15)).layer(entry)
+                _Builder({}).layer(entry)
                 assert not hasattr(keras.layers, name) or _resembles(entry, getattr(keras.layers, name)), name
             except (UnknownClass, ValueError):
                 refused.add(name)
@@ -218,10 +325,43 @@ def test_a_weights_file(tmp_path):
 
 
 @both_files
-def test_a_lambda_is_not_run(tmp_path, file):
+def test_a_lambda_is_not_run(tmp_path, children, file):
     model = tf_keras.Sequential([layers.Dense(2, input_shape=(4,)), layers.Lambda(lambda x: x * 2)])
     with pytest.raises(AttnError, match="Lambda"):
         open_source(saved(model, tmp_path / file), Options(), None)
+    assert not children
+
+
+@pytest.mark.parametrize(
+    ("inner", "message"),
+    [
+        ({"class_name": "Lambda", "config": {}}, "Lambda"),
+        ({"module": "json", "class_name": "JSONDecoder", "config": {}}, "uses 'JSONDecoder'"),
+        ({"module": "keras.utils", "class_name": "function", "config": "normalize"}, "uses 'normalize'"),
+        ({"class_name": "TFOpLambda", "config": {"function": "print"}}, "tf.print, which is not among"),
+    ],
+)
+def test_nor_is_code_in_the_settings_of_a_users_class(tmp_path, children, inner, message):
+    model = tf_keras.Sequential([tf_keras.Input((4,)), keras_2_code.Bounded()])
+    with zipfile.ZipFile(saved(model, tmp_path / "own.keras")) as own:
+        files = {name: own.read(name) for name in own.namelist()}
+    config = json.loads(files["config.json"])
+    config["config"]["layers"][1]["config"]["inner"] = inner
+    with zipfile.ZipFile(tmp_path / "m.keras", "w") as copy:
+        for name, content in (files | {"config.json": json.dumps(config)}).items():
+            copy.writestr(name, content)
+    with pytest.raises(AttnError, match=message):
+        open_source(tmp_path / "m.keras", Options(custom_objects=keras_2_code.__file__), None)
+    assert not children
+
+
+def test_a_class_that_the_judge_cannot_import(tmp_path):
+    class Local(layers.Dense):
+        pass
+
+    path = saved(tf_keras.Sequential([tf_keras.Input((4,)), Local(2)]), tmp_path / "m.h5")
+    with pytest.raises(AttnError, match=r"cannot import 'Local'\. Define it at the top level"):
+        open_source(path, Options(custom_objects={"Local": Local}), None)
 
 
 @pytest.mark.parametrize(

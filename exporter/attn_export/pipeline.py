@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from contextlib import closing
 from typing import Any
 
 from attn_export.bundle.assembly import assemble
@@ -28,8 +29,7 @@ from attn_export.streaming.entries import with_stream
 
 
 def run(source: Any, options: Options, data: Data | None, progress: Progress) -> ExportResult:
-    with borrowed(source):
-        original = open_source(source, options, data)
+    with borrowed(source), closing(open_source(source, options, data)) as original:
         survey = take_survey(original)
         if options.stream or original.signature.only_streams:
             survey = with_stream(survey, draft_plan(survey, {}))

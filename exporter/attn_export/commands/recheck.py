@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -59,8 +59,8 @@ def rebuilt(
     example = Data("the bundle's vectors", recorded[vectors.INPUT][-1], iter(()))
     vouched = kind_of(source) == "keras" and bundle.manifest.source.options.get("standard_attention", False)
     options = recorded_options(bundle, custom_objects=custom_objects, standard_attention=vouched)
-    with borrowed(source):
-        original = open_source(source, options, data if data and data.is_text else example)
+    shown = data if data and data.is_text else example
+    with borrowed(source), closing(open_source(source, options, shown)) as original:
         if _interface(original.signature) == _interface(signature):
             # The bundle says which lengths the file takes; the comparison is to show whether it is right.
             lowerable, forward = (

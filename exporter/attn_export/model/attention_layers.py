@@ -19,6 +19,7 @@ from attn_export.model.keras_private import (
     get_keras_mask,
     set_keras_mask,
     takes_training,
+    zeroes_masked_weights,
 )
 from attn_export.model.original import Tensor
 from attn_export.model.scores import Mask
@@ -186,7 +187,7 @@ def _bind_stock(layer: Any) -> Binder:
             Mask(keys, pairs, bool(given("use_causal_mask"))),
             _floats(get_keras_mask(query)),  # Keras reads this in place of its query_mask argument
             # Keras has two code paths, and they disagree about rows with nothing to attend to.
-            "zero" if with_scores or layer.dropout > 0 else "uniform",
+            "zero" if (with_scores or layer.dropout > 0) and zeroes_masked_weights(layer) else "uniform",
         )
 
     return bind

@@ -1,4 +1,4 @@
-"""Every use of Keras's private API. tests/test_keras_private.py holds each to what is assumed here."""
+"""Every call of Keras's private API. tests/test_keras_private.py holds each to what is assumed here."""
 
 from __future__ import annotations
 
@@ -65,6 +65,11 @@ def with_lookup_table(layer: Any, table: Any) -> Any:
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), lookup_table=table)
     return twin
+
+
+def zeroes_masked_weights(layer: Any) -> bool:
+    """Whether a built MultiHeadAttention's own softmax gives a query that sees no key no weights."""
+    return getattr(layer._softmax, "zeroes_masked", True)
 
 
 def attention_axes(layer: Any) -> tuple[int, ...]:

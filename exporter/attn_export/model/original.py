@@ -31,7 +31,9 @@ class Original:
     root: Any  # the Keras layer that holds every weight
     forward: Forward  # calls `root`; this is what gets converted
     signature: Signature
-    judge: Forward | None = None  # the user's own object, where `root` is a copy of it
+    judge: Forward | None = (
+        None  # the user's own object, or the library that saved it, where `root` is a copy
+    )
     task: Task = field(default_factory=Task)
     notes: tuple[str, ...] = ()
     uniform_inputs: bool = False  # synthetic samples are uniform in [0, 1) instead of standard normal
@@ -41,6 +43,7 @@ class Original:
     any_batch: bool = True  # False if the Keras model itself takes only `signature.batch` rows
     stream: tuple[Signature, ...] = ()  # the step and perhaps the start, once it is known to stream
     rows_at_once: int = 1  # how many samples to run together; the survey sets it
+    close: Callable[[], object] = lambda: None  # ends the process that `judge` asks, if there is one
 
     def run(self, forward: Forward, inputs: Arrays) -> Arrays:
         """Run eagerly on at most `rows_at_once` samples."""

@@ -39,7 +39,7 @@ def kind_of(source: Any) -> str:
     if path.suffix.lower() in _PICKLES:
         raise AttnError(f"{text} is a pickle, which could run code when opened. Save it as .safetensors.")
     if path.suffix == ".py":
-        raise AttnError(f"{text} names no function. Write {text}:FUNCTION, one that returns the model.")
+        raise AttnError(f"{text} names nothing in it. Write {text}:NAME, for a layer, a model or a function.")
     if not path.exists():
         # An id needs its owner, so that a mistyped file name never goes to the network.
         if kind is None and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not path.parent.is_dir():

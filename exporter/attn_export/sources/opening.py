@@ -21,8 +21,12 @@ from attn_runtime.errors import AttnError
 def open_source(source: Any, options: Options, data: Data | None) -> Original:
     # Some sources take their shapes from the data, and photographs have none until they are prepared.
     original = _open(source, options, None if data and data.is_images else data)
-    original = with_images(original, options.pixel_range)
-    return with_labels(original, options.labels) if options.labels else original
+    try:
+        original = with_images(original, options.pixel_range)
+        return with_labels(original, options.labels) if options.labels else original
+    except BaseException:
+        original.close()
+        raise
 
 
 def _open(source: Any, options: Options, data: Data | None) -> Original:
@@ -37,16 +41,13 @@ def _open(source: Any, options: Options, data: Data | None) -> Original:
         return open_checkpoint(str(source), options, data)
     if kind == "object":
         return models.from_object(source, options, data)
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     if kind == "archive":
         weights, notes = archives.read_attention(Path(source), options)
         original = single_layer.from_weights(weights, options, data)
+    elif kind == "keras":
+        original = files.open_file(Path(source), options, data)
     else:
-        built, notes = (
-            files.load(Path(source), options)
-            if kind == "keras"
-            else (user_code.call_function(str(source)), ())
-        )
-        original = models.from_object(built, options, data)
+        original = models.from_object(user_code.named_object(str(source)), options, data)
     description = f"{Path(source).name}: {original.description}"
     return replace(original, name=stem_of(source), description=description, notes=(*notes, *original.notes))

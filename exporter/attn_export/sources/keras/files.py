@@ -7,28 +7,44 @@ import re
 import shlex
 import shutil
 import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 import keras
 
-from attn_export.model.original import keras_message
+from attn_export.data.reading import Data
+from attn_export.model.keras_releases import INSTALLED, adapt, loading_as
+from attn_export.model.original import Original, keras_message
 from attn_export.model.self_attention import SelfAttention
-from attn_export.options import Options
-from attn_export.sources.keras.saved.classes import import_keras_hub_if_used, look_alike, operation_of
-from attn_export.sources.keras.saved.contents import Contents, entries_of, opened
+from attn_export.options import CustomObjects, Options
+from attn_export.sources.keras import models
+from attn_export.sources.keras.judge.comparison import judged_layer, judged_model
+from attn_export.sources.keras.judge.process import Keras2Process
+from attn_export.sources.keras.judge.vetting import vetted_config, write_copy
+from attn_export.sources.keras.saved.classes import (
+    GENERIC,
+    import_keras_hub_if_used,
+    look_alike,
+    operation_of,
+    plain_constructors,
+)
+from attn_export.sources.keras.saved.contents import Contents, entries_of, opened, text_of
 from attn_export.sources.keras.saved.rebuilding import UnknownClass, rebuild
-from attn_export.sources.keras.user_code import objects_of
+from attn_export.sources.keras.saved.releases import advice_to_install, require_same_answers
+from attn_export.sources.keras.user_code import objects_of, on_keras_3, place_of
 from attn_export.sources.naming import OWN_CODE
 from attn_export.sources.weights.archives import SAVED_BY_KERAS
 from attn_runtime.errors import AttnError
 
 _CLASS = "SelfAttention"
-_REQUIRED, _GENERIC = {"num_heads", "d_model"}, {"name", "trainable", "dtype"}
+_REQUIRED = {"num_heads", "d_model"}
 _UNKNOWN = r"(?:Could not locate (?:class|function)|Unknown layer:|function identifier:) '?([^'\s]+)"
 _VOUCHED = "Its SelfAttention was read as the documented layer, as --standard-attention asks."
-_REBUILT = "The file is from Keras 2. The original here is that model, rebuilt from Keras 3's layers."
+_JUDGED = "The file is from Keras 2, so the original is tf-keras's `predict`, in float32."
 _BY_NAME = (
     "An .h5 file holds only names of classes. Give --custom-objects if you subclassed a layer under its name."
 )
@@ -51,9 +67,61 @@ class StoredSelfAttention(SelfAttention):
 StoredSelfAttention.__name__ = _CLASS  # Keras finds a layer's weights by the name of its class
 
 
-def load(path: Path, options: Options) -> tuple[Any, tuple[str, ...]]:
-    """The model, and notes on what had to be assumed in reading it."""
-    custom = objects_of(options.custom_objects)
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    notes: tuple[str, ...]  # on what had to be assumed in reading it
+    # Only from Keras 2:
+    layers: Sequence[Any] = ()  # those that the file lists
+    config: str | None = None  # what tf-keras may see of it
+    is_vouched: bool = False
+
+
+def open_file(path: Path, options: Options, data: Data | None) -> Original:
+    with opened(path) as contents, ExitStack() as on_failure:
+        loaded = load(path, contents, options)
+        if loaded.config is None:
+            original = models.from_object(loaded.model, options, data)
+        else:
+            process = Keras2Process(str(path))  # it starts while the model is being traced
+            on_failure.callback(process.close)
+            original = models.from_object(loaded.model, options, data)
+            _load_in(process, contents, loaded, options.custom_objects)
+            if original.root is loaded.model:
+                original = judged_model(original, process, loaded.layers, data)
+            else:
+                original = judged_layer(original, process)
+            original = replace(original, close=process.close)
+        on_failure.pop_all()
+    return replace(original, notes=(*loaded.notes, *original.notes))
+
+
+def _load_in(process: Keras2Process, contents: Contents, loaded: Loaded, given: CustomObjects) -> None:
+    assert loaded.config is not None
+    file = None if given is None or isinstance(given, Mapping) else str(given)
+    objects = keras.saving.get_custom_objects() | dict(given if isinstance(given, Mapping) else {})
+    imports = {
+        name: place_of(name, one)
+        for name, one in _named_in(loaded.config, objects).items()
+        if not (file or str(getattr(one, "__module__", "")).startswith(("keras.", "tf_keras.")))
+    }
+    process.ask("define", file=file, imports=imports, standard=loaded.is_vouched)
+    copy = write_copy(contents, loaded.config, process.folder)
+    process.ask("load", path=str(copy), attention_reads_masks=contents.version >= (2, 10))
+    copy.unlink()
+
+
+def _named_in(config: str | bytes, objects: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: one for name, one in objects.items() if json.dumps(name) in text_of(config)}
+
+
+def load(path: Path, contents: Contents, options: Options) -> Loaded:
+    """The model, set to compute what it did in the release that saved it."""
+    is_keras_2 = contents.version < (3,)
+    require_same_answers(contents, str(path))
+    custom = objects_of(options.custom_objects, is_keras_2)
+    if is_keras_2 and isinstance(options.custom_objects, Mapping):
+        custom = on_keras_3(_named_in(contents.config_text, custom))
     command = f"attn-export {options.format} {shlex.quote(str(path))}"
     with_classes = f"give the Python file that defines it: `{command} --custom-objects FILE.py`"
 
@@ -62,38 +130,50 @@ def load(path: Path, options: Options) -> tuple[Any, tuple[str, ...]]:
             f"{path} uses {name!r}, whose code is not in the file. Either {with_classes}; or {OWN_CODE}."
         )
 
-    with opened(path) as contents:
-        import_keras_hub_if_used(contents, str(path))
-        if name := look_alike(contents, custom):
+    import_keras_hub_if_used(contents, str(path))
+    if name := look_alike(contents, custom):
+        raise AttnError(
+            f"{path} uses a class {name!r} that is not Keras's layer of that name, and whose code is not "
+            f"in the file. Either {with_classes}; or {OWN_CODE}."
+        )
+    stored = [one for one in contents.entries() if _is_unregistered(one) and _CLASS not in custom]
+    if stored and not options.standard_attention:
+        raise AttnError(
+            f"{path} uses a class SelfAttention, whose code is not in the file. Either {with_classes}; "
+            "or, if it is exactly the documented layer, with no mask, residual or other step of its "
+            f"own, run `{command} --standard-attention`."
+        )
+    for entry in stored:
+        if difference := _difference_from_documented(contents, entry):
             raise AttnError(
-                f"{path} uses a class {name!r} that is not Keras's layer of that name, and whose code is not "
-                f"in the file. Either {with_classes}; or {OWN_CODE}."
+                f"{path} holds a SelfAttention that is not the documented layer: {difference}. "
+                f"Instead, {with_classes}."
             )
-        stored = [one for one in contents.entries() if _is_unregistered(one) and _CLASS not in custom]
-        if stored and not options.standard_attention:
+    custom |= {_CLASS: StoredSelfAttention} if stored else {}
+    applying = {_VOUCHED: stored, _JUDGED: is_keras_2, _BY_NAME: contents.legacy is not None}
+    notes = tuple(note for note, applies in applying.items() if applies)
+    try:
+        with loading_as(contents.version), plain_constructors():
+            if is_keras_2:
+                config = vetted_config(contents, {*custom, *keras.saving.get_custom_objects()})
+                model, layers = rebuild(contents, custom)
+                loaded = Loaded(model, notes, layers, config, bool(stored))
+            else:
+                loaded = Loaded(_load_current(path, contents, custom), notes)
+    except UnknownClass as error:
+        raise lacking(str(error)) from None
+    except Exception as error:  # Keras raises many kinds for a bad file
+        unknown = re.search(_UNKNOWN, str(error))
+        if contents.version > INSTALLED and not unknown:
             raise AttnError(
-                f"{path} uses a class SelfAttention, whose code is not in the file. Either {with_classes}; "
-                "or, if it is exactly the documented layer, with no mask, residual or other step of its "
-                f"own, run `{command} --standard-attention`."
-            )
-        for entry in stored:
-            if difference := _difference_from_documented(contents, entry):
-                raise AttnError(
-                    f"{path} holds a SelfAttention that is not the documented layer: {difference}. "
-                    f"Instead, {with_classes}."
-                )
-        custom |= {_CLASS: StoredSelfAttention} if stored else {}
-        is_older = contents.version < (3,)
-        try:
-            model = rebuild(contents, custom) if is_older else _load_current(path, contents, custom)
-        except UnknownClass as error:
-            raise lacking(str(error)) from None
-        except Exception as error:  # Keras raises many kinds for a bad file
-            if unknown := re.search(_UNKNOWN, str(error)):
-                raise lacking(unknown[1]) from None
-            raise AttnError(f"cannot load {path}: {_cause(error)}. Instead, {OWN_CODE}.") from error
-        notes = {_VOUCHED: stored, _REBUILT: is_older, _BY_NAME: contents.legacy is not None}
-        return model, tuple(note for note, applies in notes.items() if applies)
+                f"cannot load {path}, which a later Keras saved: {_cause(error)}. "
+                f"{advice_to_install(contents.version)}."
+            ) from error
+        if unknown:
+            raise lacking(unknown[1]) from None
+        raise AttnError(f"cannot load {path}: {_cause(error)}. Instead, {OWN_CODE}.") from error
+    adapt(loaded.model, contents.version)
+    return loaded
 
 
 def _load_current(path: Path, contents: Contents, custom: dict[str, Any]) -> Any:
@@ -126,7 +206,7 @@ def _is_unregistered(entry: dict[str, Any]) -> bool:
 
 def _difference_from_documented(contents: Contents, entry: dict[str, Any]) -> str | None:
     config, tensors = entry["config"], contents.tensors
-    differences = [f"its config has {key}" for key in config if key not in _REQUIRED | _GENERIC]
+    differences = [f"its config has {key}" for key in config if key not in _REQUIRED | GENERIC]
     differences += [f"its config lacks {key}" for key in sorted(_REQUIRED - set(config))]
     for node in entry.get("inbound_nodes", []):
         if isinstance(node, dict) and (

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import keras
 
+from attn_export.model.shadowing import in_this_thread
 from attn_export.sources.keras.saved.contents import Contents, Entry
 from attn_runtime.errors import AttnError, first_line
 
 _KERAS, _HUB = ("keras", "tf_keras"), ("keras_hub", "keras_nlp")
-_COMMON = {"self", "args", "kwargs", "name", "dtype", "trainable"}
+GENERIC = {"name", "dtype", "trainable"}
+_COMMON = {"self", "args", "kwargs", *GENERIC}
 RENAMED = {"LeakyReLU": {"alpha": "negative_slope"}}  # settings, from Keras 2 to 3
 
 
@@ -65,6 +70,29 @@ def look_alike(contents: Contents, given: Collection[str]) -> str | None:
         if _package(entry) not in _KERAS if has_module else not _resembles(entry, stock):
             return str(name)
     return None
+
+
+@contextmanager
+def plain_constructors() -> Iterator[None]:
+    """Keras saves `name`, `trainable` and `dtype` even for a class whose __init__ does not take them."""
+
+    def from_config(stock: Any, kind: Any, config: Entry, *args: Any, **kwargs: Any) -> Any:
+        taken = inspect.signature(kind.__init__).parameters
+        if "layers" in config or any(one.kind is one.VAR_KEYWORD for one in taken.values()):
+            return stock(kind, config, *args, **kwargs)
+        spare = {key: config[key] for key in GENERIC - set(taken) if key in config}
+        layer = stock(kind, {key: config[key] for key in config if key not in spare}, *args, **kwargs)
+        layer.name = spare.get("name", layer.name)
+        if not spare.get("trainable", True):  # it decides the order of the tensors in an .h5 file
+            layer.trainable = False
+        return layer
+
+    with ExitStack() as stack:
+        for base in (keras.Model, keras.layers.Layer):
+            stock = base.from_config.__func__
+            either = wraps(stock)(in_this_thread(partial(from_config, stock), stock))
+            stack.enter_context(patch.object(base, "from_config", classmethod(either)))
+        yield
 
 
 def import_keras_hub_if_used(contents: Contents, label: str) -> None:

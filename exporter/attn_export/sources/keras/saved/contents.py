@@ -22,6 +22,7 @@ Entry = dict[str, Any]  # one object's class_name and config
 @dataclass(frozen=True)
 class Contents:
     config: Entry
+    config_text: str | bytes  # as it is in the file
     version: tuple[int, ...]  # of the Keras that wrote it
     tensors: dict[str, Any]  # by path, not yet read
     legacy: Any  # the open file, if it is one HDF5 file; those give no class's module
@@ -66,15 +67,15 @@ def opened(path: Path) -> Iterator[Contents]:
         try:
             if path.is_dir() or not h5py.is_hdf5(path):
                 top = path if path.is_dir() else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))
-                config = json.loads((top / "config.json").read_bytes(), object_hook=_plain_value)
+                config = json.loads(text := (top / "config.json").read_bytes(), object_hook=_plain_value)
                 version = _version(json.loads((top / "metadata.json").read_bytes())["keras_version"])
                 weights = stack.enter_context((top / "model.weights.h5").open("rb"))
-                contents = Contents(config, version, hdf5_datasets(weights, stack), None, top)
+                contents = Contents(config, text, version, hdf5_datasets(weights, stack), None, top)
             else:
                 file = stack.enter_context(h5py.File(path, "r"))
-                config = json.loads(file.attrs["model_config"], object_hook=_plain_value)
+                config = json.loads(text := file.attrs["model_config"], object_hook=_plain_value)
                 version = _version(file.attrs["keras_version"])
-                contents = Contents(config, version, hdf5_datasets(path, stack), file, None)
+                contents = Contents(config, text, version, hdf5_datasets(path, stack), file, None)
         except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise AttnError(
                 f"{path} is not a whole Keras model ({first_line(error)}). "

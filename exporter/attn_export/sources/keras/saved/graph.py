@@ -12,10 +12,10 @@ import tensorflow as tf
 from attn_export.model.keras_private import get_keras_mask, set_keras_mask
 from attn_export.model.original import Tensor
 from attn_export.sources.keras.saved.contents import Entry
-from attn_export.sources.keras.saved.operators import MERGES, copy_of, merged, operator
+from attn_export.sources.keras.saved.operators import operator
 
 _CONSTANT = "_CONSTANT_VALUE"
-_OPERATORS = ("TFOpLambda", "SlicingOpLambda")
+OPERATORS = ("TFOpLambda", "SlicingOpLambda")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,6 @@ class _Wiring:
 
     config: dict[str, Any]
     steps: dict[str, Any]  # by name: a layer or a function
-    attention_reads_masks: bool
 
 
 def is_reference(value: Any) -> bool:
@@ -54,19 +53,17 @@ def unwrapped(value: Any) -> Any:
 class Functional(keras.layers.Layer):
     """Named as in Keras 2, whose files keep weights under the names of classes."""
 
-    def __init__(
-        self, config: dict[str, Any], build: Callable[[Entry], Any], version: tuple[int, ...]
-    ) -> None:
+    def __init__(self, config: dict[str, Any], build: Callable[[Entry], Any]) -> None:
         super().__init__(name=config["name"].replace("/", "_"), trainable=config.get("trainable", True))
         steps = {
             entry["name"]: operator(entry["config"]["function"])
-            if entry["class_name"] in _OPERATORS
+            if entry["class_name"] in OPERATORS
             else build(entry)
             for entry in config["layers"]
             if entry["class_name"] != "InputLayer"
         }
         self.layers = [step for step in steps.values() if isinstance(step, keras.layers.Layer)]
-        self.wiring = _Wiring(config, steps, attention_reads_masks=version >= (2, 10))
+        self.wiring = _Wiring(config, steps)
         self.supports_masking = True
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
@@ -118,15 +115,7 @@ class Functional(keras.layers.Layer):
             raise ValueError(
                 f"layer {step.name!r} is called with training=True, so no file can match `predict`"
             )
-        if type(step) in [getattr(keras.layers, name) for name in MERGES]:
-            return merged(step, first)
-        if type(step) is not keras.layers.MultiHeadAttention:
-            return step(unwrapped(first), **settings)
-        # Keras 3's attention takes the masks off its inputs, which other layers may have yet to read.
-        given = {"query": unwrapped(first), **settings}
-        inputs = {name: given[name] for name in ("query", "key", "value") if given.get(name) is not None}
-        copies = {id(x): copy_of(x, self.wiring.attention_reads_masks) for x in inputs.values()}
-        return step(**given | {name: copies[id(x)] for name, x in inputs.items()})
+        return step(unwrapped(first), **settings)
 
 
 def _has_own_inputs(entry: Entry) -> int:

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from attn_export.model.keras_private import get_keras_mask, set_keras_mask
 from attn_export.model.original import Tensor
 
 # A file names the function that each `x + y` or `tf.reshape(x)` calls. Only arithmetic may be named.
@@ -24,13 +23,16 @@ _ARITHMETIC = re.compile(
     )""",
     re.VERBOSE,
 )
-MERGES = ("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract")
 
 
 @keras.saving.register_keras_serializable(package="attn_export")
 def hard_sigmoid(x: Tensor) -> Tensor:
     """Keras 3's function of this name has a slope of 1/6."""
     return tf.clip_by_value(0.2 * x + 0.5, 0, 1)
+
+
+def to_float32(x: Tensor) -> Tensor:
+    return tf.cast(x, tf.float32)
 
 
 def _sliced(value: Any) -> Any:
@@ -46,23 +48,3 @@ def operator(name: str) -> Callable[..., Any]:
     if name == "__operators__.getitem":
         return lambda x, slice_spec, var=None: x[_sliced(slice_spec)]
     return lambda first, name=None, **settings: function(first, **settings)
-
-
-def copy_of(x: Tensor, with_mask: bool) -> Tensor:
-    copy = tf.identity(x)
-    set_keras_mask(copy, get_keras_mask(x) if with_mask else None)
-    return copy
-
-
-def merged(layer: Any, inputs: list[Tensor]) -> Tensor:
-    """Unlike Keras 3: masks leave the values alone, and a position is kept only if every mask keeps it."""
-    output, masks = layer([copy_of(x, False) for x in inputs]), list(map(get_keras_mask, inputs))
-    present = [mask for mask in masks if mask is not None]
-    if present and isinstance(layer, keras.layers.Concatenate):
-        spread = [
-            tf.ones_like(x, tf.bool) if mask is None else tf.broadcast_to(mask[..., None], tf.shape(x))
-            for x, mask in zip(inputs, masks, strict=True)
-        ]
-        present = [tf.reduce_all(tf.concat(spread, layer.axis), -1)]
-    set_keras_mask(output, reduce(tf.logical_and, present) if present else None)
-    return output

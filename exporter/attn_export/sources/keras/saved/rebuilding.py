@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,17 @@ from attn_export.model.attention_layers import is_attention
 from attn_export.sources.keras.saved.classes import RENAMED, stock_layer
 from attn_export.sources.keras.saved.contents import Contents, Entry
 from attn_export.sources.keras.saved.graph import Functional, map_references, references, unwrapped
-from attn_export.sources.keras.saved.operators import hard_sigmoid
+from attn_export.sources.keras.saved.operators import hard_sigmoid, to_float32
 from attn_export.sources.keras.saved.weights import load_weights
 
 _FOR_TRAINING = ("_initializer", "_regularizer", "_constraint", "dropout", "noise_shape", "rng_type")
 _WITHOUT_EFFECT = {
     *("batch_input_shape", "input_length", "key_shape", "query_shape", "value_shape"),
-    *("implementation", "softmax_robust_masking", "trainable"),
+    *("implementation", "robust_masking", "softmax_robust_masking", "trainable"),
 }
 # Settings that Keras 3 lacks, and the values at which they do nothing.
 _IDLE = {"groups": 1, "ragged": False, "time_major": False}
-_AUGMENTING = [
+AUGMENTING = [
     f"Random{what}" for what in ("Contrast", "Flip", "Height", "Rotation", "Translation", "Width", "Zoom")
 ]
 _FUNCTIONS = ("activation", "recurrent_activation", "standardize", "split")
@@ -36,7 +36,6 @@ class UnknownClass(Exception):
 @dataclass(frozen=True)
 class _Builder:
     custom: Mapping[str, Any]
-    version: tuple[int, ...]
 
     def own(self, name: str) -> Any:
         return keras.saving.get_registered_object(name, dict(self.custom))
@@ -44,7 +43,7 @@ class _Builder:
     def layer(self, entry: Entry) -> Any:
         name, config = entry["class_name"], dict(entry["config"])
         if name in ("Functional", "Model"):
-            return Functional(config, self.layer, self.version)
+            return Functional(config, self.layer)
         if name == "Sequential":
             inner = [self.layer(one) for one in config["layers"] if one["class_name"] != "InputLayer"]
             return keras.Sequential(inner, name=config["name"].replace("/", "_"))
@@ -56,9 +55,13 @@ class _Builder:
         is_stock = str(entry.get("module")).startswith(("keras", "tf_keras"))
         if not is_stock and (own := self.own(entry.get("registered_name") or name)):
             with keras.saving.custom_object_scope(dict(self.custom)):
-                return own.from_config(config)
-        if name in _AUGMENTING:  # outside training these only cast
-            return keras.layers.Rescaling(1.0, name=config["name"])
+                layer = own.from_config(config)
+            layer.name = entry.get("name", layer.name).replace("/", "_")  # its config may lack it
+            return layer
+        if name in AUGMENTING:  # outside training these only cast
+            return keras.layers.Activation(to_float32, name=config["name"])
+        if name == "Discretization":  # Keras 3 would cast the input to the output's type
+            config["dtype"] = "float32"
         if name == "ThresholdedReLU":
             return keras.layers.ReLU(threshold=config["theta"], name=config["name"])
         if (stock := stock_layer(name)) is None:
@@ -112,11 +115,20 @@ def _input(config: dict[str, Any]) -> Any:
     )
 
 
-def rebuild(contents: Contents, custom: Mapping[str, Any]) -> Any:
+def _leaves(layer: Any) -> Iterator[Any]:
+    if isinstance(layer, Functional) or type(layer) is keras.Sequential:
+        for inner in layer.layers:
+            yield from _leaves(inner)
+    else:
+        yield layer
+
+
+def rebuild(contents: Contents, custom: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+    """The model, and the layers that the file lists, in its order."""
     kind, config = contents.config["class_name"], contents.config["config"]
     if kind not in ("Functional", "Model", "Sequential"):
         raise ValueError(f"it is a subclassed Keras 2 model, {kind!r}")
-    body = _Builder(custom, contents.version).layer(contents.config)
+    body = _Builder(custom).layer(contents.config)
     if kind == "Sequential":
         first = config["layers"][0]["config"]
         shape = first.get("batch_input_shape") or config.get("build_input_shape")
@@ -128,7 +140,7 @@ def rebuild(contents: Contents, custom: Mapping[str, Any]) -> Any:
         inputs = unwrapped(map_references(lambda one: _input(entries[one[0]]), config["input_layers"]))
         model = keras.Model(inputs, _outputs(body, inputs, config), name=body.name)
     load_weights(body, contents)
-    return model
+    return model, list(_leaves(body))
 
 
 def _outputs(body: Any, inputs: Any, config: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ def load_weights(body: Any, contents: Contents) -> None:
         if id(variable) not in filled:
             raise ValueError(f"it has no values for {variable.path}")
     for layer in walk(body).values():
-        if isinstance(layer, keras.layers.Normalization):
+        if isinstance(layer, keras.layers.Normalization) and layer.weights:
             layer.finalize_state()
 
 
@@ -50,11 +50,13 @@ def _by_order(body: Any, contents: Contents) -> list[tuple[Any, str]]:
     """An .h5 file lists each outermost layer's tensors: the trainable ones, then the others."""
     pairs: list[tuple[Any, str]] = []
     top = contents.legacy["model_weights"]
-    groups = {name.replace("/", "_"): top[name] for name in _listed(top, "layer_names")}
-    for layer in body.layers:
+    groups = [top[name] for name in _listed(top, "layer_names") if _listed(top[name], "weight_names")]
+    layers = [layer for layer in body.layers if layer.weights]
+    if len(groups) != len(layers):
+        raise ValueError(f"it has tensors for {len(groups)} layers; expected {len(layers)}")
+    for layer, group in zip(layers, groups, strict=True):
         learned, fixed = _learned_and_fixed(layer)
         variables = list({id(variable): variable for variable in learned + fixed}.values())
-        group = groups[layer.name]
         names = [f"{group.name[1:]}/{name}" for name in _listed(group, "weight_names")]
         if len(names) != len(variables):
             raise ValueError(f"layer {layer.name!r} has {len(names)} tensors; expected {len(variables)}")

@@ -85,14 +85,18 @@ def _padded_as_by_keras(original: Original, length: int, inputs: Tensors) -> Ten
     )
 
 
-def _require_same_ids(entrance: Entrance, vectorizer: Vectorizer, vocabulary: list[str]) -> None:
+def probe_texts(vocabulary: list[str]) -> list[str]:
     random = np.random.default_rng(0)
     words = [vocabulary[index] for index in random.integers(2, len(vocabulary), _PROBE_WORDS)]
     marks = [_AWKWARD[index % len(_AWKWARD)] for index in range(len(words))]
     triples = zip(words, marks, reversed(words), strict=True)
-    texts = [
+    return [
         f"{first}{mark}{last.title()} {mark} {first.upper()} {last}{mark}" for first, mark, last in triples
     ]
+
+
+def _require_same_ids(entrance: Entrance, vectorizer: Vectorizer, vocabulary: list[str]) -> None:
+    texts = probe_texts(vocabulary)
     for text, row in zip(texts, entrance.layer(tf.constant(texts)).numpy(), strict=True):
         ours, theirs = (np.trim_zeros(np.array(ids), "b").tolist() for ids in (vectorizer.ids(text), row))
         if ours != theirs:
