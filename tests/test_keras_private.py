@@ -12,6 +12,7 @@ from keras import layers
 
 import attn_export
 from attn_export.model import keras_private as private
+from attn_export.model.keras_releases import adapt
 
 X = tf.ones((2, 3, 4))
 
@@ -122,6 +123,20 @@ def test_every_function_has_a_contract_and_no_other_module_imports_private_api()
     modules = Path(attn_export.__file__).parent.rglob("*.py")
     importing = [one.name for one in modules if re.search(r"(from|import) keras\.src", one.read_text())]
     assert importing == ["keras_private.py"]
+
+
+def test_earlier_names():
+    entry = {"module": "keras.initializers", "class_name": "OrthogonalInitializer", "config": {}}
+    with private.earlier_names():
+        assert isinstance(keras.saving.deserialize_keras_object(entry), keras.initializers.Orthogonal)
+
+
+def test_zeroes_masked_weights():
+    layer, nothing = layers.MultiHeadAttention(2, 2), tf.zeros((2, 3, 3), tf.bool)
+    for zeroes in (True, False):
+        _, weights = layer(X, X, attention_mask=nothing, return_attention_scores=True)
+        assert private.zeroes_masked_weights(layer) == (not np.any(weights)) == zeroes
+        adapt(layer, (3, 9))
 
 
 def test_attention_axes():

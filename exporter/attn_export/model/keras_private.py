@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import keras
+from keras.src.api_export import REGISTERED_NAMES_TO_OBJS
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 __all__ = ["get_keras_mask", "set_keras_mask"]
@@ -65,6 +68,12 @@ def with_lookup_table(layer: Any, table: Any) -> Any:
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), lookup_table=table)
     return twin
+
+
+def earlier_names() -> AbstractContextManager[Any]:
+    """Early releases saved each recurrent layer with a name that 3.16's loader no longer finds."""
+    names = {"keras.initializers.OrthogonalInitializer": keras.initializers.Orthogonal}
+    return patch.dict(REGISTERED_NAMES_TO_OBJS, names)
 
 
 def zeroes_masked_weights(layer: Any) -> bool:

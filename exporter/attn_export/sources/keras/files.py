@@ -17,6 +17,7 @@ import h5py
 import keras
 
 from attn_export.data.reading import Data
+from attn_export.model.keras_private import earlier_names
 from attn_export.model.keras_releases import INSTALLED, adapt, loading_as
 from attn_export.model.original import Original, keras_message
 from attn_export.model.self_attention import SelfAttention
@@ -153,7 +154,7 @@ def load(path: Path, contents: Contents, options: Options) -> Loaded:
     applying = {_VOUCHED: stored, _JUDGED: is_keras_2, _BY_NAME: contents.legacy is not None}
     notes = tuple(note for note, applies in applying.items() if applies)
     try:
-        with loading_as(contents.version), plain_constructors():
+        with loading_as(contents.version), plain_constructors(), earlier_names():
             if is_keras_2:
                 config = vetted_config(contents, {*custom, *keras.saving.get_custom_objects()})
                 model, layers = rebuild(contents, custom)
