@@ -1,9 +1,13 @@
 """A tiny Whisper that hears a second at a time, and sounds for it. recorded/record_speech.py ran both."""
 
 import json
+import shutil
+import subprocess
 import wave
+from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from tests.checkpoints import seeded
@@ -47,6 +51,7 @@ ENGLISH_ONLY = _ENDS | {
     "no_timestamps_token_id": IDS["notimestamps"],
     "max_initial_timestamp_index": 5,
     "max_length": CONTEXT,
+    "begin_suppress_tokens": [_LETTERS.index("Ġ"), IDS["endoftext"]],
     "suppress_tokens": [one for one in range(IDS["notimestamps"]) if one not in _WRITTEN],
 }
 GENERATION = ENGLISH_ONLY | {
@@ -60,6 +65,19 @@ DECODINGS = {
     "german": (GENERATION, 0, {"language": "de"}),
     "translated": (GENERATION, 1, {"language": "en", "translate": True}),
     "english only": (ENGLISH_ONLY, 2, {}),
+    "untimed": (GENERATION, 0, {"timestamps": False}),
+}
+_GERMAN_TO_ENGLISH = {"forced_decoder_ids": [[1, IDS["de"]], [2, IDS["translate"]]]}
+# Name -> what a tuned checkpoint adds to generation_config.json, and to config.json.
+TUNED = {
+    "a task": ({"task": "translate"}, {}),
+    "a language's name": ({"language": "German"}, {}),
+    "a language's token": ({"language": "<|de|>", "task": "translate"}, {}),
+    "forced": (_GERMAN_TO_ENGLISH, {}),
+    "a forced task": ({"forced_decoder_ids": [[1, None], [2, IDS["translate"]]]}, _GERMAN_TO_ENGLISH),
+    "forced by config.json": ({}, _GERMAN_TO_ENGLISH),
+    "a language overrules": ({"language": "de"} | _GERMAN_TO_ENGLISH, {}),
+    "a task overrules": ({"task": "transcribe"}, _GERMAN_TO_ENGLISH),
 }
 DRAWN = 40  # sequences of `drawn_logits`
 SPECTROGRAMS = {"short": (80, 0.31), "nearly whole": (128, 0.995), "whole": (80, 1.0)}  # bins, seconds
@@ -136,3 +154,33 @@ def write_wav(path, samples, rate=RATE):
         file.setparams((samples.shape[1] if samples.ndim > 1 else 1, 2, rate, 0, "NONE", ""))
         file.writeframes(np.rint(samples * 32767).astype("<i2").tobytes())
     return path
+
+
+class ByLevel:
+    """In place of the voice detector, which takes `voice` for none: any sound is a voice."""
+
+    def __call__(self, chunks):
+        return (np.ptp(chunks, axis=1) > 1e-5).astype(float)
+
+
+PROMPTS = Path("/usr/share/asterisk/sounds/en")
+needs_human_speech = pytest.mark.skipif(
+    not ((PROMPTS / "vm-no.g722").exists() and shutil.which("ffmpeg")),
+    reason="needs Debian's asterisk-core-sounds-en-g722 and ffmpeg",
+)
+
+
+def human(*names):
+    """Debian's telephone prompts, one after another."""
+    coded = b"".join((PROMPTS / f"{name}.g722").read_bytes() for name in names)
+    command = ["ffmpeg", "-v", "error", "-f", "g722", "-i", "-", "-f", "f32le", "-"]
+    return np.frombuffer(subprocess.run(command, input=coded, capture_output=True, check=True).stdout, "f4")
+
+
+def ringing(seconds):
+    time = np.arange(round(seconds * RATE)) / RATE
+    return 0.15 * (np.sin(2 * np.pi * 440 * time) + np.sin(2 * np.pi * 480 * time)) * (time % 6 < 2)
+
+
+def silence(seconds):
+    return np.zeros(round(seconds * RATE))

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from attn_runtime.bundle.transcription import Speech, Transcription
+from attn_runtime.tasks.speech.activity import CHUNK
 from attn_runtime.tasks.speech.decoding import TOKENS, decode
-from attn_runtime.tasks.speech.segments import pieces_of
-from attn_runtime.tasks.speech.spectrogram import log_mel
+from attn_runtime.tasks.speech.listener import Listener
+from attn_runtime.tasks.speech.segments import timed_pieces
 from attn_runtime.tasks.speech.windows import Window
 from tests.checkpoints import recorded
-from tests.speech import CONTEXT, DRAWN, ENGLISH_ONLY, IDS, RATE, VOCABULARY, drawn_logits, voice
+from tests.speech import CONTEXT, DRAWN, ENGLISH_ONLY, IDS, RATE, VOCABULARY, drawn_logits
 
 END, ZERO = IDS["endoftext"], IDS["notimestamps"] + 1
 TASK = Transcription("logits", start=END + 1, end=END, no_speech=IDS["nospeech"], first_timestamp=ZERO)
@@ -23,7 +24,7 @@ class Scripted:
     def __init__(self, logits_after, limit=200):
         self.logits_after, self.limit, self.fed = logits_after, limit, []
 
-    def reset(self):
+    def reset(self, given=None):
         self.fed = []
 
     def advance(self, given):
@@ -87,23 +88,74 @@ def test_a_window_is_silent_if_the_model_says_so_and_is_unsure(no_speech, lead, 
     assert (decoded.tokens, decoded.is_speech) == ([ZERO, 7, 8, 9], is_speech)
 
 
+def window_of(seconds, *phrases, is_cut=False, probability=1.0):
+    times = np.arange(seconds * RATE // CHUNK) * CHUNK / RATE
+    voice = probability * sum((start <= times) & (times < end) for start, end in phrases)
+    return Window(Speech(), 0, np.ones(seconds * RATE, np.float32), voice, is_cut)
+
+
+def tokens_of(script):
+    return [ZERO + round(one * 50) if isinstance(one, float) else one for one in script]
+
+
 @pytest.mark.parametrize(
-    ("script", "seconds", "sounding", "pieces", "settled"),
+    ("script", "window", "pieces", "settled"),
     [
-        ([0.0, 7, 2.0, 3.0, 8, 9, 4.0], 5, 5, [(0, 2, [7]), (3, 4, [8, 9])], 5),
-        ([0.0, 7, 9.0, 9.0, 8, 12.0], 5, 5, [(0, 5, [7])], 5),  # nothing is said after the audio's end
-        ([0.0, 7, 8], 30, 30, [(0, 30, [7, 8])], 30),
-        ([0.0, 7, 20.0, 21.0, 8], 30, 30, [(0, 20, [7])], 20),
-        ([0.0, 7, 20.0, 20.0], 30, 30, [(0, 20, [7])], 20),
-        ([0.0, 7, 20.0], 30, 20, [(0, 20, [7])], 30),
-        ([0.0, 7, 20.0], 30, 30, [(0, 20, [7])], 20),  # it passed over some speech
-        ([0.0], 30, 30, [], 30),
-        ([], 30, 30, [], 30),
+        ([0.0, 7, 2.0, 3.0, 8, 9, 4.0], window_of(5, (0, 2), (3, 4)), [(0, 2, [7]), (3, 4, [8, 9])], 5),
+        ([0.0, 7, 9.0, 9.0, 8, 12.0], window_of(5, (0, 5)), [(0, 5, [7])], 5),  # invented after the end
+        ([0.0, 7, 8], window_of(30, (0, 30)), [(0, 30, [7, 8])], 30),
+        ([0.0, 7, 20.0, 21.0, 8], window_of(30, (0, 30), is_cut=True), [(0, 20, [7])], 20),
+        ([0.0, 7, 20.0, 20.0], window_of(30, (0, 20)), [(0, 20, [7])], 30),
+        ([0.0, 7, 20.0], window_of(30, (0, 30)), [(0, 20, [7])], 20),  # it stopped within a phrase
+        ([0.0, 7, 9.0], window_of(20, (0, 9), (12, 19)), [(0, 9, [7])], 11.5),  # or before one
+        ([0.0, 7, 4.0, 15.0, 8, 19.0], window_of(20, (0, 4), (6, 12), (15, 19)), [(0, 4, [7])], 5.5),
+        ([0.0, 7, 28.0, 28.0], window_of(30, (0, 29)), [(0, 28, [7])], 30),  # timed early: not heard twice
+        ([], window_of(30, (0, 30)), [], 30),
     ],
 )
-def test_segments_and_where_the_next_window_starts(script, seconds, sounding, pieces, settled):
-    tokens = [ZERO + round(one * 50) if isinstance(one, float) else one for one in script]
-    features = log_mel(Speech(), np.tile(voice(1), sounding))[None]
-    found, done = pieces_of(tokens, ZERO, Speech(), Window(60 * RATE, seconds * RATE, seconds < 30, features))
-    assert [(one.start / RATE - 60, one.end / RATE - 60, one.tokens) for one in found] == pieces
-    assert done / RATE == pytest.approx(settled, abs=0.3)
+def test_segments_and_where_the_next_window_starts(script, window, pieces, settled):
+    found, done = timed_pieces(tokens_of(script), ZERO, window)
+    assert [(one.start / RATE, one.end / RATE, one.tokens) for one in found] == pieces
+    assert done / RATE == pytest.approx(settled, abs=0.1)
+
+
+def heard(logits_after, window, timestamps=True):
+    notes = []
+    listener = Listener(lambda _: Scripted(logits_after), TASK, "en", False, timestamps)
+    pieces, settled = listener.hear(window, notes)
+    return [piece.tokens for piece in pieces], settled / RATE, "".join(notes)
+
+
+def test_repeats_are_heard_apart_from_the_speech_after_them():
+    said = [7, 8] * 19
+    script = [ZERO, *said, ZERO + 50, END]
+    pieces, settled, _ = heard(lambda fed: preferring(script[len(fed)]), window_of(20, (0, 8), (10, 20)))
+    assert (pieces, settled < 10) == ([said], True)
+
+
+def test_an_endless_loop_costs_only_its_own_phrase():
+    _, settled, note = heard(lambda fed: preferring(7, 8), window_of(20, (0, 8), (10, 20)), timestamps=False)
+    assert (8 < settled < 10, "repeated itself" in note) == (True, True)
+
+
+def test_the_models_doubt_does_not_overrule_a_sure_voice():
+    def logits_after(fed):
+        return preferring([7, END][len(fed) - 1], lead=4) if fed else preferring(IDS["nospeech"])
+
+    assert heard(logits_after, window_of(3, (0, 3)), timestamps=False) == ([[7]], 3, "")
+    pieces, _, note = heard(logits_after, window_of(3, (0, 3), probability=0.4), timestamps=False)
+    assert (pieces, "no speech" in note) == ([], True)
+
+
+def test_a_doubtful_language_is_detected_again():
+    task = replace(TASK, languages={code: IDS[code] for code in ("en", "de")})
+    likeliest = []
+
+    def logits_after(fed):
+        return preferring([7, END][len(fed) - 2]) if fed[1:] else preferring(likeliest[-1])
+
+    listener = Listener(lambda _: Scripted(logits_after), task, None, False, False)
+    for code, probability, expected in (("en", 0.4, "en"), ("de", 1, "de"), ("en", 1, "de")):
+        likeliest.append(IDS[code])
+        listener.hear(window_of(3, (0, 3), probability=probability), [])
+        assert listener.language == expected

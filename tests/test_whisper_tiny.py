@@ -22,7 +22,7 @@ SPANISH = "Buenos días, hoy vamos a hablar de la historia de España."
 
 
 def samples_in(path):
-    return np.concatenate(list(blocks_of(path, RATE)))
+    return np.concatenate(list(blocks_of(path, RATE, None, [])))
 
 
 def float_texts(paths):

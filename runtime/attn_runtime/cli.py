@@ -67,8 +67,7 @@ def _generate(arguments: argparse.Namespace) -> int:
 
 
 def _transcribe(arguments: argparse.Namespace) -> int:
-    transcribing.run(attn_runtime.load(**_loading(arguments)), arguments)
-    return PASSED
+    return transcribing.run(attn_runtime.load(**_loading(arguments)), arguments)
 
 
 def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:

@@ -13,6 +13,8 @@ import transformers as hf
 from tests import speech
 from tests.checkpoints import RECORDED, change_tensors, seeded
 
+TIMES = [[one] for one in range(speech.IDS["notimestamps"], speech.VOCABULARY)]
+
 
 def features_of(samples, bins=speech.BINS):
     extractor = hf.WhisperFeatureExtractor(feature_size=bins, chunk_length=1)
@@ -58,9 +60,16 @@ def record(scratch):
         keywords = {"language": asked.get("language"), "task": aim} if generation["is_multilingual"] else {}
         arrays[f"tokens/{name}"] = opened(speech.whisper(scratch / name, generation)).generate(
             features_of(speech.voice(0.8, seed)),
-            return_timestamps=True,
+            return_timestamps=asked.get("timestamps", True),
             force_unique_generate_call=True,
+            # A trained model writes no timestamp after "no timestamps"; random weights do.
+            bad_words_ids=None if asked.get("timestamps", True) else TIMES,
             **keywords,
+        )[0]
+    for name, (generation, config) in speech.TUNED.items():
+        tuned = opened(speech.whisper(scratch / name, speech.GENERATION | generation, **config))
+        arrays[f"tuned/{name}"] = tuned.generate(
+            features_of(speech.voice(0.8)), return_timestamps=True, force_unique_generate_call=True
         )[0]
     arrays["drawn/tokens"] = torch.tensor([by_the_rules(seed) for seed in range(speech.DRAWN)])
     np.savez_compressed(RECORDED / "speech.npz", **{key: one.numpy() for key, one in arrays.items()})

@@ -11,7 +11,7 @@ from attn_export.data.speech.recogniser import Recogniser
 from attn_export.model.original import Original
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Lengths
-from attn_runtime.bundle.transcription import Speech
+from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.tasks.speech.decoding import ENGLISH, TOKENS
 from attn_runtime.tasks.speech.spectrogram import log_mel
 
@@ -22,13 +22,13 @@ _TICKS_A_TOKEN = 3  # quick enough that the longest transcript fits in a window
 def babble(original: Original, graph: Lengths, prose: Sequence[str], random: np.random.Generator) -> Arrays:
     spec = original.signature.inputs[0]
     settings = speech_of(original.task.preprocessor, spec)
-    sample = {spec.name: log_mel(settings, _voice(settings, random))[None]}
+    sample = {spec.name: log_mel(settings, voice(settings, random))[None]}
     if isinstance(original, Recogniser):
         sample[TOKENS] = _transcript(original, graph[0], prose, random)
     return sample
 
 
-def _voice(settings: Speech, random: np.random.Generator) -> Array:
+def voice(settings: Speech, random: np.random.Generator) -> Array:
     """Syllables and pauses in a quiet room, for some of a window."""
     rate, length = settings.sample_rate, int(settings.window * random.uniform(0.15, 1))
     pitch, parts = random.uniform(90, 230), []
@@ -65,15 +65,18 @@ def _shaped(source: Array, response: Array) -> Array:
     return np.asarray(sound / (sound.std() or 1) * np.sqrt(np.hanning(len(source))))
 
 
+def likely_language(task: Transcription) -> str:
+    return task.language or (ENGLISH if ENGLISH in task.languages else next(iter(task.languages), ENGLISH))
+
+
 def _transcript(
     original: Recogniser, length: int, prose: Sequence[str], random: np.random.Generator
 ) -> Array:
     task, last = original.task, int(original.signature.inputs[1].limit or 0) - 1
-    language = task.languages.get(task.language or ENGLISH, next(iter(task.languages.values()), None))
-    ids = [one for one in (task.start, language, task.transcribe) if one is not None]
+    ids = task.prompt(likely_language(task), task.translates, task.timestamps)
     time = task.first_timestamp
     while len(ids) < length:
         words = original.vocabulary.ids(f" {random.choice(prose)}")
         start, time = time, min(time + _TICKS_A_TOKEN * len(words), last)
-        ids += [start, *words, time]
+        ids += [start, *words, time] if task.timestamps else words
     return np.array([ids[:length]], np.int32)

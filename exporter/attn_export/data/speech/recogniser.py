@@ -22,7 +22,8 @@ class Recogniser(Original):
 
     def own_tokens(self, features: Array) -> Array:
         """[1, bins, frames] -> [1, tokens]: what the decoder is fed while it transcribes them."""
-        decoded = decode(self.listen(features), self.task, self.task.language)
+        task = self.task
+        decoded = decode(self.listen(features), task, task.language, task.translates, task.timestamps)
         return np.array([decoded.prompt + decoded.tokens], np.int32)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from attn_export.data.speech.features import speech_of
+from attn_export.data.speech.recogniser import Recogniser
 from attn_export.model.original import Original
 from attn_runtime.arrays import Arrays
 from attn_runtime.errors import AttnError
@@ -21,25 +22,45 @@ MAX_PATHS = 1 << 20
 
 
 def windows_of(paths: Iterable[Any], original: Original, label: str, notes: list[str]) -> Iterator[Arrays]:
-    """Windows with sound in them, shared out among the recordings, which are taken in a random order."""
-    spec, listed = original.signature.inputs[0], list(islice(paths, MAX_PATHS))
-    settings, count, silent, is_cut = speech_of(original.task.preprocessor, spec), 0, 0, False
-    for done, index in enumerate(np.random.default_rng(0).permutation(len(listed))):
+    """The windows that `transcribe` would hear. An encoder alone may be meant for any sound."""
+    listed = list(islice(paths, MAX_PATHS))
+    if isinstance(original, Recogniser) and (yield from _shared_out(listed, original, notes, vad=True)):
+        return
+    if not (yield from _shared_out(listed, original, notes, vad=False)):
+        raise AttnError(f"{label} holds only silence. Give recordings of speech.")
+    if isinstance(original, Recogniser):
+        notes.append(f"No voice was found in {label}, so all its sound was used.")
+
+
+def _shared_out(
+    paths: list[Any], original: Original, notes: list[str], vad: bool
+) -> Generator[Arrays, None, int]:
+    """Each recording, in a random order, gets its share of the windows. Returns how many there were."""
+    spec = original.signature.inputs[0]
+    settings, count, is_cut = speech_of(original.task.preprocessor, spec), 0, False
+    remarks: dict[str, list[Any]] = {}  # each note, and the recordings that it is about
+    for done, index in enumerate(np.random.default_rng(0).permutation(len(paths))):
         if count == MAX_WINDOWS:
             is_cut = True
             break
-        before, share = count, max((MAX_WINDOWS - count) // (len(listed) - done), 1)
-        with closing(blocks_of(listed[index], settings.sample_rate)) as blocks:
-            recording = Recording(settings, blocks)
+        before, share = count, max((MAX_WINDOWS - count) // (len(paths) - done), 1)
+        own: list[str] = []
+        with closing(blocks_of(paths[index], settings.sample_rate, None, own)) as blocks:
+            recording = Recording(settings, blocks, own, vad=vad)
             while (window := recording.next_window()) and count - before < share:
                 count += 1
                 yield {spec.name: window.features}
                 recording.skip(window.length)
-        silent, is_cut = silent + (count == before), is_cut or window is not None
+        is_cut = is_cut or window is not None
+        if count == before:
+            own = [f"Left out, as there is no {'voice' if vad else 'sound'}."]
+        for note in own:
+            remarks.setdefault(note, []).append(paths[index])
     if not count:
-        raise AttnError(f"{label} holds only silence or steady noise. Give recordings of speech.")
-    if silent:
-        notes.append(f"{silent} recording(s) held only silence or steady noise, and were left out.")
+        return 0
+    for note, (first, *others) in remarks.items():
+        notes.append(f"{first} and {len(others)} more: {note}" if others else f"{first}: {note}")
     if is_cut:
         seconds = settings.window / settings.sample_rate
         notes.append(f"Of the audio, {count} windows of up to {seconds:g} s were used.")
+    return count

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import os
-import re
-import stat
 from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import groupby
 from numbers import Real
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from attn_runtime.arrays import Array
-from attn_runtime.errors import AttnError, first_line
+from attn_runtime.errors import AttnError
+from attn_runtime.tasks.speech import files
 
-SUFFIXES = (".wav", ".flac")
+SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
 BLOCK_VALUES = 1 << 17
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1_000, 1_000_000, 64
 MAX_PEAK = 64.0  # full scale is 1; this far above it, the values are unscaled integers
-# A program that writes WAV to a pipe cannot know the length, and states about 2 or 4 GiB.
-_OPEN_ENDED_BYTES = 0x7FFF0000
-_UNSTATED_FRAMES = 1 << 62
-_SHORT_DATA = re.compile(r"^\s*data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_EXPECTED = "Expected a whole WAV or FLAC file"
+OPPOSED = -0.2  # a correlation this low means that a channel is inverted
 
 Blocks = Generator[Array, None, None]
 
@@ -36,14 +34,14 @@ def files_under(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in visible if name.lower().endswith(SUFFIXES))
 
 
-def blocks_of(audio: Any, rate: int, given_rate: float | None = None) -> Blocks:
+def blocks_of(audio: Any, rate: int, given_rate: float | None, notes: list[str]) -> Blocks:
     """A path, or an array [samples] or [samples, channels] at `given_rate`, resampled to `rate`."""
     if not isinstance(audio, (str, os.PathLike)):
         given_rate = rate if given_rate is None else given_rate
         return _converted(_array_blocks(_checked_array(audio)), given_rate, rate, "the audio")
     if given_rate is not None:
         raise AttnError(f"got a sample_rate for {audio}; a file states its own. Give it only with an array.")
-    return _from_file(os.fspath(audio), rate)
+    return _from_file(os.fspath(audio), rate, notes)
 
 
 def _converted(blocks: Iterator[Array], given_rate: Any, rate: int, label: str) -> Blocks:
@@ -78,7 +76,18 @@ def _mono(block: Array, label: str) -> Array:
             "If they were 16-bit integers, divide them by 32768."
         )
     channels = block.astype(np.float32, copy=False).T
+    if len(channels) > 1:
+        channels = channels * _polarities(channels)[:, None]
     return np.asarray(sum(channels[1:], channels[0]) / np.float32(len(channels)))
+
+
+def _polarities(channels: Array) -> Array:
+    """-1 for each channel that would cancel the loudest in their mean, and 1 for the others."""
+    centred = channels - channels.mean(1, keepdims=True)
+    sizes = np.sqrt(np.einsum("cs,cs->c", centred, centred))
+    loudest = sizes.argmax()
+    is_opposed = np.einsum("cs,s->c", centred, centred[loudest]) < OPPOSED * sizes * sizes[loudest]
+    return np.where(is_opposed == is_opposed[0], 1, -1).astype(np.float32)
 
 
 def _checked_array(audio: Any) -> Array:
@@ -87,7 +96,9 @@ def _checked_array(audio: Any) -> Array:
     except ValueError:
         raise AttnError("the audio is ragged; expected one recording. Pass each on its own.") from None
     if array.dtype.kind != "f" and array.dtype.name not in ("uint8", "int16", "int32"):
-        advice = " For raw 16-bit samples, pass np.frombuffer(audio, np.int16)." * isinstance(audio, bytes)
+        advice = ""
+        if isinstance(audio, bytes):
+            advice = " For raw 16-bit samples, pass np.frombuffer(audio, np.int16)."
         found = f"an array of {array.dtype}" if array.dtype.kind in "iubc" else f"a {type(audio).__name__}"
         raise AttnError(
             f"the audio is {found}; expected one path, or an array of floats, int16, int32 or uint8.{advice}"
@@ -111,62 +122,7 @@ def _array_blocks(array: Array) -> Iterator[Array]:
         yield block
 
 
-def _from_file(path: str, rate: int) -> Blocks:
-    try:
-        import soundfile
-    except (ImportError, OSError) as error:  # OSError if it finds no libsndfile
-        raise AttnError(
-            f"audio files need soundfile ({first_line(error)}). Run `pip install soundfile soxr`, "
-            "or on a 32-bit system `sudo apt install python3-soundfile`."
-        ) from None
-
-    class InOrder(soundfile.SoundFile):
-        def seekable(self) -> bool:  # else each read ends in a seek, which a FLAC of unstated length fails
-            return False
-
-    _require_content(path)
-    try:
-        with InOrder(os.fsencode(path)) as file:
-            yield from _converted(_file_blocks(file, path), file.samplerate, rate, path)
-    except (RuntimeError, TypeError) as error:  # TypeError for a name that ends in .raw
-        cause = (getattr(error, "error_string", "") or first_line(error)).rstrip(".")
-        raise AttnError(
-            f"cannot read {path}: it is damaged or is not audio ({cause}). "
-            f"{_EXPECTED}; convert other formats with sox or ffmpeg."
-        ) from None
-
-
-def _require_content(path: str) -> None:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise AttnError(f"cannot read {path}: {cause}. {_EXPECTED}.") from None
-    if stat.S_ISDIR(status.st_mode):
-        raise AttnError(f"{path} is a folder. {_EXPECTED}.")
-    if stat.S_ISREG(status.st_mode) and not status.st_size:
-        raise AttnError(f"{path} is empty. {_EXPECTED}.")
-    if not os.access(path, os.R_OK):
-        raise AttnError(f"cannot read {path}: permission denied. Make it readable.")
-
-
-def _file_blocks(file: Any, path: str) -> Iterator[Array]:
-    # libsndfile reads what is left of a WAV file that was cut short, and says so only in its log.
-    short = _SHORT_DATA.search(file.extra_info)
-    if short and int(short[2]) < int(short[1]) < _OPEN_ENDED_BYTES:
-        raise _cut_short(path, f"{short[2]} of {short[1]} bytes of audio")
-    count = 0
-    while len(block := file.read(BLOCK_VALUES // file.channels, "float32", always_2d=True)):
-        count += len(block)
-        yield block
-    if file.format == "FLAC" and count < file.frames < _UNSTATED_FRAMES:
-        raise _cut_short(path, f"{count} of {file.frames} samples")
-    if not count:
-        raise AttnError(f"{path} is empty: it has a header and no samples. Record it again.")
-
-
-def _cut_short(path: str, found: str) -> AttnError:
-    return AttnError(
-        f"{path} is damaged: it was cut short, and holds {found}. "
-        "Copy it again, or save what is left with `sox IN OUT`."
-    )
+def _from_file(path: str, rate: int, notes: list[str]) -> Blocks:
+    with closing(files.blocks_in(path, BLOCK_VALUES, notes)) as blocks:
+        for given_rate, group in groupby(blocks, itemgetter(0)):  # joined recordings may differ in rate
+            yield from _converted(map(itemgetter(1), group), given_rate, rate, path)

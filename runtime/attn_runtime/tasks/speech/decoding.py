@@ -1,6 +1,7 @@
 """Write the tokens of one window: the likeliest at each step that Whisper's rules allow.
 
-They come as segments, each `timestamp text... timestamp`. The last may lack its end, or its text too.
+With timestamps they come as segments, each `timestamp text... timestamp`. The last may lack its end, or its
+text too. Without, they are text alone.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ ENGLISH = "en"
 # Above this probability of "no speech", the tokens need this mean log-probability to be believed.
 # The first rule is Whisper's own. A click passes it as "you", at 0.96 and -0.9; single words stay under 0.6.
 DOUBTS = {0.6: -1.0, 0.8: -0.6}
-# A loop is a phrase this many times in a row, over this many tokens. People repeat themselves less.
+# A loop is a phrase this many times in a row, over at least this many tokens.
 LOOP_REPEATS, LOOP_TOKENS = 5, 32
 MAX_LOOPS = 3  # in one window
 
@@ -37,25 +38,39 @@ class Decoder(Protocol):
 
 class Decoded(NamedTuple):
     language: str
+    certainty: float  # the language's probability; 1 if it was given
     prompt: list[int]
     tokens: list[int]  # without the end token
     is_speech: bool
+    is_whole: bool  # the model came to its own end, without a loop
 
 
-def decode(stream: Decoder, task: Transcription, language: str | None, translate: bool = False) -> Decoded:
+def decode(
+    stream: Decoder,
+    task: Transcription,
+    language: str | None,
+    translate: bool = False,
+    timestamps: bool = True,
+    *,
+    loop_tokens: int = LOOP_TOKENS,
+    max_loops: int = MAX_LOOPS,
+) -> Decoded:
     """Without a `language`, the model's likeliest is taken."""
 
     def after(tokens: Sequence[int]) -> Array:
         return stream.advance({TOKENS: np.array([tokens], np.int32)})[str(task.output)][0, -1]
 
-    prompt, logits = [task.start], after([task.start])
-    no_speech = math.exp(logits[task.no_speech] - _log_sum(logits))
+    logits, certainty = after([task.start]), 1.0
+    no_speech = math.exp(logits[task.no_speech] - log_sum(logits))
     needed = [score for probability, score in DOUBTS.items() if no_speech > probability]
-    if task.languages:
-        language = language or list(task.languages)[logits[list(task.languages.values())].argmax()]
-        aim = task.translate if translate else task.transcribe
-        prompt += [task.languages[language], *([] if aim is None else [aim])]
+    if task.languages and not language:
+        each = logits[list(task.languages.values())]
+        language, certainty = list(task.languages)[each.argmax()], math.exp(each.max() - log_sum(each))
+    prompt = task.prompt(language, translate, timestamps)
+    if prompt[1:]:
         logits = after(prompt[1:])
+    if not timestamps:
+        logits[list(task.suppressed_first)] = -np.inf
 
     suppressed, room = np.array(task.suppressed, np.intp), (stream.limit or 0) - len(prompt)
     tokens: list[int] = []
@@ -63,18 +78,21 @@ def decode(stream: Decoder, task: Transcription, language: str | None, translate
     loops = 0
     while True:
         logits[suppressed] = -np.inf
-        words, times, earliest = _allowed(task, tokens, logits)
+        if timestamps:
+            words, times, earliest = _allowed(task, tokens, logits)
+        else:
+            words, times, earliest = logits[: task.end + 1], logits[:0], 0
         token = _likeliest(words, times, earliest, task.end)
         if needed:
-            scores.append(float(logits[token]) - _log_sum(np.concatenate([words, times])))
+            scores.append(float(logits[token]) - log_sum(np.concatenate([words, times])))
         if token == task.end:
             break
         tokens.append(token)
-        if (again := _loop_start(tokens)) is not None:
+        if (again := _loop_start(tokens, min(loop_tokens, max(room // 2, LOOP_TOKENS)))) is not None:
             # Go back to where the phrase first came again, and take the next best token there.
             repeated, loops = tokens[again], loops + 1
             del tokens[again:], scores[again:]
-            if loops == MAX_LOOPS:
+            if loops == max_loops:
                 break
             stream.reset()
             logits = after(prompt + tokens)
@@ -84,7 +102,8 @@ def decode(stream: Decoder, task: Transcription, language: str | None, translate
         else:
             break
     is_speech = all(sum(scores) > score * len(scores) for score in needed)
-    return Decoded(language or ENGLISH, prompt, tokens, is_speech)
+    is_whole = token == task.end and not loops
+    return Decoded(language or ENGLISH, certainty, prompt, tokens, is_speech, is_whole)
 
 
 def _allowed(task: Transcription, tokens: list[int], logits: Array) -> tuple[Array, Array, int]:
@@ -105,21 +124,21 @@ def _likeliest(words: Array, times: Array, earliest: int, end: int) -> int:
     """Neighbouring times share their probability, so they compete with the best word all together."""
     if len(words):
         best = int(words.argmax())
-        if not len(times) or words[best] >= _log_sum(times):
+        if not len(times) or words[best] >= log_sum(times):
             return end + 1 - len(words) + best
     return earliest + int(times.argmax())
 
 
-def _log_sum(logits: Array) -> float:
+def log_sum(logits: Array) -> float:
     top = float(logits.max())
     return top + math.log(np.exp(logits - top).sum())
 
 
-def _loop_start(tokens: list[int]) -> int | None:
+def _loop_start(tokens: list[int], least: int) -> int | None:
     """If the tokens end in a loop, where its second round starts. Timed repeats differ, so they are none."""
     for period in range(1, len(tokens) // LOOP_REPEATS + 1):
         if tokens[-1] == tokens[-1 - period]:
-            span = max(LOOP_REPEATS * period, LOOP_TOKENS)
+            span = max(LOOP_REPEATS * period, least)
             if span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]:
                 return len(tokens) - span + period
     return None

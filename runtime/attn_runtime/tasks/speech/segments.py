@@ -4,49 +4,62 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from attn_runtime.bundle.transcription import Speech
-from attn_runtime.tasks.speech.activity import first_sound
-from attn_runtime.tasks.speech.windows import MARGIN_SECONDS, Window
+from attn_runtime.tasks.speech.activity import CHUNK
+from attn_runtime.tasks.speech.windows import LONG_PAUSE, MARGIN, Window
+
+SLACK = MARGIN // 2  # how far Whisper's times and the detector's usually differ
 
 
 class Piece(NamedTuple):
-    start: int  # in samples of the recording
+    start: int  # in samples of the window
     end: int
     tokens: list[int]
 
 
-def pieces_of(
-    tokens: list[int], first_timestamp: int, settings: Speech, window: Window
-) -> tuple[list[Piece], int]:
+def timed_pieces(tokens: list[int], first_timestamp: int, window: Window) -> tuple[list[Piece], int]:
     """The pieces, and how many of the window's samples they settle."""
-    spans: list[tuple[int, int, list[int]]] = []
+    pieces: list[Piece] = []
     start: int | None = None
     text: list[int] = []
     for token in tokens:
-        time = (token - first_timestamp) * settings.tick
+        time = (token - first_timestamp) * window.settings.tick
         if token < first_timestamp:
             text.append(token)
         elif start is None:
             start = time
         else:
-            spans.append((start, time, text))
+            pieces.append(Piece(start, min(time, window.length), text))
             start, text = None, []
-
-    settled = window.length
-    if start is not None and spans:
-        settled = min(spans[-1][1], settled)  # the window ends within a segment, so the next hears it whole
-    elif start is not None and text:
-        spans.append((start, window.length, text))
-    elif spans and not window.is_last:
-        # The model passes over a sentence of which it hears only the start.
-        end = spans[-1][1]
-        later = (end + int(MARGIN_SECONDS * settings.sample_rate)) // settings.hop
-        if (frame := first_sound(window.features[0, :, later:])) is not None:
-            settled = end + frame * settings.hop
+    if start is not None and text and not pieces:
+        pieces.append(Piece(start, window.length, text))
     # Whatever starts after the audio has ended is invented.
-    pieces = [
-        Piece(window.start + start, window.start + min(end, window.length), text)
-        for start, end, text in spans
-        if start < window.length
-    ]
-    return pieces, settled
+    pieces = [piece for piece in pieces if piece.start < window.length]
+    if not pieces:
+        return [], window.length
+
+    # Whisper may pass over a sentence, or stop early. The next window starts at the first that it left out.
+    for count, (piece, following) in enumerate(zip(pieces, pieces[1:]), 1):
+        resume = _unheard(window, piece.end, following.start)
+        if resume is not None and window.has_speech(resume + MARGIN, following.start - MARGIN):
+            return pieces[:count], resume
+    end = pieces[-1].end
+    if window.is_cut and (start is not None or window.length - end > LONG_PAUSE):
+        return pieces, end  # the window ends within a sentence, so the next hears that whole
+    if window.voice is None:
+        return pieces, end if start is not None and text else window.length
+    return pieces, _unheard(window, end, window.length) or window.length
+
+
+def _unheard(window: Window, start: int, end: int) -> int | None:
+    """Where to listen again, if a voice lies between these times, for which nothing was written.
+
+    A segment's end is often timed too early. So a phrase that runs a little past it has been written whole.
+    """
+    before = 0
+    for first, last in window.phrases:
+        if first >= start - SLACK and last > start + SLACK and window.has_speech(first, min(last, end)):
+            return max(first - MARGIN, (before + first) // 2, CHUNK)
+        if first < start and window.has_speech(start + LONG_PAUSE, min(last, end)):
+            return start
+        before = last
+    return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,10 @@ from attn_runtime.bundle.task import Audio
 from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters.runner import Runner
-from attn_runtime.streams.session import Stream
 from attn_runtime.tasks.items import Progress
 from attn_runtime.tasks.speech.audio import blocks_of
-from attn_runtime.tasks.speech.decoding import ENGLISH, FEATURES, decode
-from attn_runtime.tasks.speech.segments import pieces_of
+from attn_runtime.tasks.speech.decoding import ENGLISH
+from attn_runtime.tasks.speech.listener import Listener
 from attn_runtime.tasks.speech.windows import Recording
 from attn_runtime.tasks.tokenizer import Tokenizer
 
@@ -33,6 +32,7 @@ class Transcript:
     text: str
     language: str | None  # the one spoken; None if it was to be detected and nobody spoke
     segments: list[Segment]
+    notes: list[str] = field(default_factory=list)  # on whatever could not be read, or was not written
 
 
 class Transcribing(Runner):
@@ -41,37 +41,40 @@ class Transcribing(Runner):
         audio: Any,
         *,
         language: str | None = None,
-        translate: bool = False,
+        translate: bool | None = None,
+        timestamps: bool | None = None,
+        vad: bool = True,
         sample_rate: float | None = None,
         progress: Progress = None,
     ) -> Transcript:
-        """What is said in a WAV or FLAC file, or in an array [samples] or [samples, channels], of any length.
+        """What is said in an audio file, or in an array [samples] or [samples, channels], of any length.
 
-        `language` is a code such as "de", and is detected if left out. `translate` writes English.
+        `language` is a code such as "de", and is detected if left out. `translate` writes English. Without
+        `timestamps`, each window is one segment. All three default to what the checkpoint was made for.
+        Without `vad`, the voice detector, all sound goes to the model.
         `sample_rate` is an array's, by default the model's own. `progress` is told of each few seconds done.
         """
         task, settings = self._transcription()
+        translate = task.translates if translate is None else translate
+        timestamps = task.timestamps if timestamps is None else timestamps
         language, rate = _chosen_language(task, language, translate), settings.sample_rate
+        listener = Listener(self.stream, task, language, translate, timestamps)
         texts: list[str] = []
         segments: list[Segment] = []
-        stream: Stream | None = None
-        with closing(blocks_of(audio, rate, sample_rate)) as blocks:
-            recording = Recording(settings, blocks, progress)
+        notes: list[str] = []
+        with closing(blocks_of(audio, rate, sample_rate, notes)) as blocks:
+            recording = Recording(settings, blocks, notes, progress, vad)
             while window := recording.next_window():
-                if stream is None:
-                    stream = self.stream({FEATURES: window.features})
-                else:
-                    stream.reset({FEATURES: window.features})
-                decoded = decode(stream, task, language, translate)
-                tokens = decoded.tokens if decoded.is_speech else []
-                pieces, settled = pieces_of(tokens, task.first_timestamp, settings, window)
+                pieces, settled = listener.hear(window, notes)
                 for piece in pieces:
                     if (text := self._vocabulary.decode(piece.tokens)).strip():
-                        language = decoded.language
+                        if texts and not timestamps and text[0].isascii() and not text[0].isspace():
+                            text = f" {text}"  # a tuned model may start each window without a space
                         texts.append(text)  # with its leading space, in languages that have spaces
-                        segments.append(Segment(piece.start / rate, piece.end / rate, text.strip()))
+                        start, end = ((window.start + time) / rate for time in (piece.start, piece.end))
+                        segments.append(Segment(start, end, text.strip()))
                 recording.skip(settled)
-        return Transcript("".join(texts).strip(), language, segments)
+        return Transcript("".join(texts).strip(), listener.language if texts else language, segments, notes)
 
     def _transcription(self) -> tuple[Transcription, Speech]:
         task, settings = self.task, self.task.preprocessor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from attn_export.data.speech.recogniser import Recogniser
 from attn_export.model.original import Original, Tensor, Tensors
@@ -12,7 +13,8 @@ from attn_export.sources.hub.checkpoint import Checkpoint
 from attn_export.sources.hub.settings.config import require_class
 from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_export.sources.hub.speech.decoder import Decoder
-from attn_export.sources.hub.speech.settings import GENERATION, audio_of, language_notes, task_of
+from attn_export.sources.hub.speech.settings import GENERATION, audio_of, prompt_notes, task_of
+from attn_export.sources.hub.speech.timestamps import writes_timestamps
 from attn_export.sources.hub.speech.uncached import Uncached
 from attn_export.sources.naming import stem_of
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
@@ -34,7 +36,8 @@ def whole_whisper(checkpoint: Checkpoint, family: Family, options: Options) -> O
         return None
     checkpoint.require(scale_embedding=False)
     context, stack, stem = _context(checkpoint, options), family.stack, family.stem()
-    task = task_of(checkpoint, audio_of(checkpoint, stem))
+    audio = audio_of(checkpoint, stem)
+    task = task_of(checkpoint, audio)
     blocks = [Block(checkpoint, stack, index) for index in range(stack.count)]
     final = norm(checkpoint, str(family.final_norm), "final_norm", stack)
     decoder = Decoder(checkpoint, stack)
@@ -51,6 +54,9 @@ def whole_whisper(checkpoint: Checkpoint, family: Family, options: Options) -> O
         logits = decoder.logits(decoder.hidden(inputs[TOKENS], decoder.hear(encoded)))
         return {"last_hidden_state": encoded, "logits": logits}
 
+    listen = Uncached(encode, decoder, context).listen
+    if not checkpoint.settings(GENERATION).get("return_timestamps"):  # false is in every stock checkpoint
+        task = replace(task, timestamps=writes_timestamps(listen, task, audio))
     tokens = TensorSpec(TOKENS, "int32", (BATCH, SEQ), decoder.vocabulary, task.start, Role.TOKENS)
     logits = TensorSpec("logits", "float32", (BATCH, SEQ, decoder.vocabulary), role=Role.LOGITS)
     axes, name = (Axis(SEQ, (context,), pads=True),), stem_of(checkpoint.name)
@@ -61,9 +67,9 @@ def whole_whisper(checkpoint: Checkpoint, family: Family, options: Options) -> O
         forward,
         Signature((*stem.inputs, tokens), (*family.head().outputs, logits), 1, axes, only_streams=True),
         task=task,
-        notes=language_notes(checkpoint, task),
+        notes=prompt_notes(task),
         tokenizer=definition,
-        listen=Uncached(encode, decoder, context).listen,
+        listen=listen,
     )
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from attn_export.data.speech.features import speech_of
 from attn_export.sources.hub.blocks import Stem
 from attn_export.sources.hub.checkpoint import Checkpoint
+from attn_export.sources.hub.speech.languages import CODES
 from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.errors import AttnError
 
@@ -24,7 +26,7 @@ def audio_of(checkpoint: Checkpoint, stem: Stem) -> Speech:
             raise checkpoint.unsupported(
                 f"{key} = {stated[key]!r} in its feature extractor", f"for this model only {value:g} is"
             )
-    words = f"WAV or FLAC to `transcribe`; to `run`, {stated['input']}"
+    words = f"a recording to `transcribe`; to `run`, {stated['input']}"
     return replace(speech, stated={**stated, "input": words})
 
 
@@ -61,6 +63,7 @@ def task_of(checkpoint: Checkpoint, speech: Speech) -> Transcription:
     if settings.get("is_multilingual") and not languages:
         raise wrong("lang_to_id", "the languages of a multilingual model")
     aims = ids("task_to_id", dict) if languages else {}
+    language, translates = _own_prompt(checkpoint, languages, aims)
     return Transcription(
         "logits",
         preprocessor=speech,
@@ -70,27 +73,61 @@ def task_of(checkpoint: Checkpoint, speech: Speech) -> Transcription:
         first_timestamp=untimed + 1,
         latest_first_tick=latest,
         languages=languages,
-        language=_own_language(settings, languages),
+        language=language,
         transcribe=aims.get("transcribe"),
         translate=aims.get("translate"),
         # Markers are never written anyway, and without the end token nothing would stop.
         suppressed=tuple(one for one in ids("suppress_tokens", list) if one < end),
+        suppressed_first=tuple(ids("begin_suppress_tokens", list)),
+        translates=translates,
     )
 
 
-def _own_language(settings: dict[str, Any], languages: dict[str, int]) -> str | None:
-    """A checkpoint that was tuned for one language names it, or forces its token into second place."""
-    named, forced = str(settings.get("language")).lower().strip("<|>"), settings.get("forced_decoder_ids")
-    if named in languages:
-        return named
-    pairs = forced if isinstance(forced, list) else []
-    return next((code for code, token in languages.items() if [1, token] in pairs), None)
+def _own_prompt(
+    checkpoint: Checkpoint, languages: dict[str, int], aims: dict[str, int]
+) -> tuple[str | None, bool]:
+    """The checkpoint's language, and whether it translates, in transformers' order of precedence."""
+    settings = checkpoint.settings(GENERATION)
+    named, aim = settings.get("language"), settings.get("task")
+    if not languages:
+        return None, False
+    if named is None and aim is None:
+        forced = _forced(checkpoint, {*languages.values(), *aims.values()})
+        language = next((code for code, token in languages.items() if token == forced.get(1)), None)
+        return language, "translate" in aims and aims["translate"] in forced.values()
+    language = None if named is None else str(named).lower().strip("<|>")
+    language = CODES.get(str(language), language)
+    for key, found, known in (("language", language, languages), ("task", aim, aims)):
+        if found is not None and str(found) not in known:
+            raise AttnError(
+                f"{checkpoint.name}: {GENERATION} has {key} = {settings[key]!r:.60}; expected one of "
+                f"{', '.join(sorted(known))}. Correct it, or remove it."
+            )
+    return language, aim == "translate"
 
 
-def language_notes(checkpoint: Checkpoint, task: Transcription) -> tuple[str, ...]:
-    named = checkpoint.settings(GENERATION).get("language")
+def _forced(checkpoint: Checkpoint, markers: set[int]) -> dict[int, int | None]:
+    """The older way to state a prompt: tokens by their place."""
+    settings = checkpoint.settings(GENERATION)
+    pairs = settings.get("forced_decoder_ids")
+    if pairs is None:
+        pairs = checkpoint.config.get("forced_decoder_ids")
+    allowed = [None, settings["no_timestamps_token_id"], *markers]
+    with suppress(TypeError, ValueError):
+        forced = dict(pairs or [])
+        if all(token in allowed for token in forced.values()):
+            return forced if 1 in forced else {}  # transformers ignores a list that starts later
+    raise checkpoint.unsupported(
+        f"forced_decoder_ids = {pairs!r:.60}", "only a language, a task and no timestamps are"
+    )
+
+
+def prompt_notes(task: Transcription) -> tuple[str, ...]:
+    notes = []
     if task.language:
-        return (f"The checkpoint asks for the language {task.language!r}, so `transcribe` assumes it.",)
-    if named and task.languages:
-        return (f"The checkpoint's language, {named!r:.40}, is no code; give its code to `transcribe`.",)
-    return ()
+        notes.append(f"The checkpoint asks for the language {task.language!r}, so `transcribe` assumes it.")
+    if task.translates:
+        notes.append("The checkpoint asks for translation, so `transcribe` writes English.")
+    if not task.timestamps:
+        notes.append("The model was tuned without timestamps, so `transcribe` gives a segment a window.")
+    return tuple(notes)
