@@ -391,6 +391,13 @@ def test_a_version_1_encoder_bundle_still_opens(tmp_path):
         model.transcribe(voice(1))
 
 
+def test_a_version_2_bundle_still_transcribes():
+    model = attn_runtime.load(ROOT / "tests/bundles/v2-whisper")
+    assert [astuple(one) for one in model.transcribe(voice(0.8)).segments] == [(0.06, 0.8, "z")]
+    untimed = model.transcribe(voice(0.8), timestamps=False)
+    assert [(one.start, one.end) for one in untimed.segments] == [(0, 0.8)]
+
+
 def test_other_bundles_do_not_transcribe():
     with pytest.raises(AttnError, match="whose task is features"):
         attn_runtime.load(ROOT / "tests/bundles/v2-tflite").transcribe(voice(1))

@@ -1,4 +1,4 @@
-"""openai/whisper-tiny on speech from espeak-ng. It is one test, so that parallel workers export it once."""
+"""openai/whisper-tiny on speech from espeak-ng and from people. One test, so that it is exported once."""
 
 import subprocess
 
@@ -13,7 +13,7 @@ from attn_runtime.tasks.speech.spectrogram import log_mel
 from benchmarks.corpus import sentences
 from benchmarks.spoken import WHISPER, share_of_words, spoken
 from tests.conftest import ROOT
-from tests.speech import RATE
+from tests.speech import RATE, human, needs_human_speech, ringing, silence
 
 pytestmark = pytest.mark.hub
 
@@ -32,6 +32,7 @@ def float_texts(paths):
     return [original.vocabulary.decode(one[one < task.end]) for one in tokens]
 
 
+@needs_human_speech
 def test_whisper_tiny(export, tmp_path):
     spoken(tmp_path / "calibration", sentences(8, 16)[:10], ("en-us", "en"))
     result = export(WHISPER, precision="int8", calibration=tmp_path / "calibration")
@@ -63,3 +64,27 @@ def test_whisper_tiny(export, tmp_path):
     click = pause[: 5 * RATE].copy()
     click[RATE] = 0.5
     assert model.transcribe(click).segments == []
+    assert model.task.timestamps
+    check_human_speech(model)
+
+
+def check_human_speech(model):
+    speech = human("agent-pass", "all-circuits-busy-now", "auth-thankyou")
+    said = "Please enter your password followed by the pound key. All circuits are busy now. Thank you."
+    no = human("vm-no")
+    loud = np.flatnonzero(np.abs(no) > 0.02)
+    for samples in (
+        np.concatenate([ringing(35), speech]),
+        np.concatenate([no, ringing(20), speech]),
+        np.concatenate([np.tile(no[loud[0] : loud[-1]], 19), silence(1), speech]),
+        np.stack([speech, -speech], 1),
+        (speech * 2**15).astype(np.int32),
+    ):
+        for timestamps in (True, False):
+            transcript = model.transcribe(samples, timestamps=timestamps)
+            assert (transcript.language, share_of_words([said], [transcript.text]) > 0.85) == ("en", True)
+    for end in (28.6, 29.4, 30.1):  # of a sentence, near the window's edge
+        first, last = human("auth-thankyou"), human("agent-pass")
+        pause = silence(end - (len(first) + len(last)) / RATE)
+        text = model.transcribe(np.concatenate([first, pause, last, human("all-circuits-busy-now")])).text
+        assert [text.lower().count(word) for word in ("password", "key", "busy")] == [1, 1, 1]

@@ -146,7 +146,8 @@ def _frame(head: bytes) -> _Frame | None:
 def _next_frame(file: IO[bytes], start: int, end: int) -> int | None:
     """The first of four MP3 frames in a row. Fewer come about by chance."""
     for candidate in _matches(file, _MP3_SYNC, start, end):
-        at, layouts = candidate, []
+        at = candidate
+        layouts: list[tuple[int, bool]] = []
         while len(layouts) < 4 and (frame := _frame(read(file, at, 4))):
             at += frame.size
             layouts.append(frame.layout)

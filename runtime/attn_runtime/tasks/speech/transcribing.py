@@ -71,7 +71,8 @@ class Transcribing(Runner):
                         if texts and not timestamps and text[0].isascii() and not text[0].isspace():
                             text = f" {text}"  # a tuned model may start each window without a space
                         texts.append(text)  # with its leading space, in languages that have spaces
-                        start, end = ((window.start + time) / rate for time in (piece.start, piece.end))
+                        done = segments[-1].end if segments else 0.0  # a window may start before that
+                        start, end = (max((window.start + time) / rate, done) for time in piece[:2])
                         segments.append(Segment(start, end, text.strip()))
                 recording.skip(settled)
         return Transcript("".join(texts).strip(), listener.language if texts else language, segments, notes)
