@@ -146,11 +146,11 @@ def test_joined_files_are_all_read(decoded, format):
 
 
 @pytest.mark.parametrize("format", ["FLAC", "MP3", "OGG", "OGG "])
-def test_damage_in_the_middle_is_noted(decoded, format):
+def test_damage_in_the_middle_is_passed_and_noted(decoded, format):
     content = encoded(voice(9), format)
     middle = len(content) // 2
     samples, note = decoded(content[:middle] + bytes(900) + content[middle + 900 :])
-    assert len(samples) > 3.5 * RATE
+    assert len(samples) > 6 * RATE  # more than the half before the damage
     assert "damaged" in note
 
 
@@ -178,8 +178,12 @@ def test_an_mp3_that_states_no_length(decoded):
     content = encoded(
         np.concatenate([noise(1, 0.2), voice(8) / 100]), "MP3"
     )  # its first frames are its largest
-    samples, note = decoded(content[content.index(content[:2], content.index(b"Xing")) :])
+    bare = content[content.index(content[:2], content.index(b"Xing")) :]
+    samples, note = decoded(bare)
     assert (len(samples) / RATE, note) == (pytest.approx(9.1, abs=0.1), "")
+    samples, note = decoded(content + bare)
+    assert len(samples) / RATE == pytest.approx(18.2, abs=0.2)
+    assert "more audio than its header says" in note
 
 
 def test_a_pipe():

@@ -169,15 +169,16 @@ def _mp3_parts(file: IO[bytes], at: int, end: int, faults: list[str]) -> list[Pa
                 break
             if starts and tagged == at and not head.startswith((b"TAG", b"APETAGEX")):
                 faults.append(DAMAGED)
+                layout = None  # the decoder may give up here, so another part starts
             at = following
             continue
         if frame.layout != layout or _stated_frames(head, frame) is not None:
+            if layout or (starts and _stated_frames(head, frame) is not None):
+                faults.append(JOINED)
             starts.append(at)
             counts.append(0)
         counts[-1] += 1
         layout, last, at = frame.layout, at, at + frame.size
-    if starts[1:]:
-        faults.append(JOINED)
     if at > end:
         faults.append(CUT)
     ends = [*starts[1:], min(at, end)]

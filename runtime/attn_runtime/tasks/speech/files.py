@@ -6,8 +6,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +32,7 @@ _UNSUPPORTED = {
 }
 _UNIMPLEMENTED = 18  # libsndfile's error number
 _UNSTATED_FRAMES = 1 << 62
+_LONGEST_DAMAGE = 600  # seconds
 
 
 def blocks_in(path: str, values: int, notes: list[str]) -> Generator[tuple[int, Array], None, None]:
@@ -43,16 +45,20 @@ def blocks_in(path: str, values: int, notes: list[str]) -> Generator[tuple[int, 
         def seekable(self) -> bool:  # else each read ends in a seek, which a FLAC of unstated length fails
             return False
 
+    def open_sound(file: IO[bytes]) -> Any:
+        # By descriptor: through a Python object, libsndfile would take Ctrl-C for the file's end.
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        return InOrder(os.dup(file.fileno()))
+
     with ExitStack() as stack:
         file = _opened(path, stack)
         stack.callback(_note, faults, notes)  # also if the reader wants only the file's start
         for part in containers.parts_of(file, faults):
             try:
                 with ExitStack() as own:
-                    sound = own.enter_context(InOrder(_descriptor(file, part, own)))
-                    for block in _decoded(sound, values, faults):
+                    for block in _decoded(partial(open_sound, _alone(file, part, own)), values, faults):
                         is_empty = False
-                        yield sound.samplerate, block
+                        yield block
             except RuntimeError as error:
                 errors.append(error)
                 faults.append("has a part that cannot be decoded")
@@ -96,38 +102,58 @@ def _opened(path: str, stack: ExitStack) -> IO[bytes]:
     return file
 
 
-def _descriptor(file: IO[bytes], part: Part, stack: ExitStack) -> int:
-    """For libsndfile to read and close. Through a Python object it would take Ctrl-C for the file's end."""
-    if part != Part(0, file.seek(0, os.SEEK_END)):
-        whole, file = file, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        file.write(part.header)
-        for at in range(part.start, part.end, containers.STEP):
-            file.write(containers.read(whole, at, min(containers.STEP, part.end - at)))
-    file.flush()
-    os.lseek(file.fileno(), 0, os.SEEK_SET)
-    return os.dup(file.fileno())
+def _alone(file: IO[bytes], part: Part, stack: ExitStack) -> IO[bytes]:
+    """The part as a file of its own."""
+    if part == Part(0, file.seek(0, os.SEEK_END)):
+        return file
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    copy.write(part.header)
+    for at in range(part.start, part.end, containers.STEP):
+        copy.write(containers.read(file, at, min(containers.STEP, part.end - at)))
+    copy.flush()
+    return copy
 
 
-def _decoded(sound: Any, values: int, faults: list[str]) -> Iterator[Array]:
-    count, has_failed = 0, False
-    while count < sound.frames:
-        block = np.full((min(values // sound.channels, sound.frames - count), sound.channels), np.nan, "f4")
-        try:
-            block = sound.read(out=block)
-        except RuntimeError:  # it does not say how far it came
-            block, has_failed = block[~np.isnan(block[:, 0])], True
-        if not len(block):
-            break
-        count += len(block)
-        yield block
-    if sound.format == "MP3":  # its stated length is rough, and its frames have been counted
+def _decoded(open_sound: Callable[[], Any], values: int, faults: list[str]) -> Iterator[tuple[int, Array]]:
+    sound, at, count, has_failed = open_sound(), 0, 0, False
+    kind, log = sound.format, sound.extra_info
+    try:
+        while at < sound.frames:
+            block = np.full((min(values // sound.channels, sound.frames - at), sound.channels), np.nan, "f4")
+            try:
+                block = sound.read(out=block)
+            except RuntimeError:  # it does not say how far it came
+                block, has_failed = block[~np.isnan(block[:, 0])], True
+            if len(block):
+                at, count = at + len(block), count + len(block)
+                yield sound.samplerate, block
+            elif has_failed and (resumed := _past_damage(open_sound, sound, at)):
+                sound, at = resumed
+            else:
+                break
+    finally:
+        sound.close()
+    if kind == "MP3":  # its stated length is rough, and its frames have been counted
         is_short = False
-    elif sound.format in ("WAV", "WAVEX", "RF64", "FLAC", "OGG"):
+    elif kind in ("WAV", "WAVEX", "RF64", "FLAC", "OGG"):
         is_short = count < sound.frames < _UNSTATED_FRAMES
     else:  # libsndfile reads what is left, and says so only in its log
-        is_short = "(should be" in sound.extra_info
+        is_short = "(should be" in log
     if (has_failed or is_short) and CUT not in faults:
         faults.append(f"is cut short or damaged, and gave {count / sound.samplerate:.1f} s of audio")
+
+
+def _past_damage(open_sound: Callable[[], Any], stuck: Any, at: int) -> tuple[Any, int] | None:
+    """A FLAC decoder stops for good at damage, but a new one can seek to a later place."""
+    stuck_at, step = at, stuck.samplerate // 8 + 1
+    while (at := stuck_at + step) < stuck.frames and step < _LONGEST_DAMAGE * stuck.samplerate:
+        sound, step = open_sound(), 2 * step
+        with suppress(RuntimeError):
+            sound.seek(at)
+            stuck.close()
+            return sound, at
+        sound.close()
+    return None
 
 
 def _unreadable(path: str, errors: list[Exception]) -> AttnError:
