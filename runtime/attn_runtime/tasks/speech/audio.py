@@ -8,7 +8,6 @@ from contextlib import closing
 from itertools import groupby
 from numbers import Real
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,14 +23,6 @@ MAX_PEAK = 64.0  # full scale is 1; this far above it, the values are unscaled i
 OPPOSED = -0.2  # a correlation this low means that a channel is inverted
 
 Blocks = Generator[Array, None, None]
-
-
-def files_under(folder: Path) -> Iterator[Path]:
-    """The recordings in a folder and its subfolders, in a fixed order. Hidden files are left out."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        visible = (name for name in sorted(names) if not name.startswith("."))
-        yield from (Path(parent, name) for name in visible if name.lower().endswith(SUFFIXES))
 
 
 def blocks_of(audio: Any, rate: int, given_rate: float | None, notes: list[str]) -> Blocks:
