@@ -56,6 +56,17 @@ def check_on_oldest_runtime(result):
         assert process.returncode == 0, process.stdout + process.stderr
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """`make test-newest` leaves keras-hub out, as it holds Keras back."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name != "keras_hub":
+            raise
+        pytest.skip("keras-hub is not installed")
+
+
 @pytest.fixture
 def old_python():
     if not OLD_PYTHON.exists():

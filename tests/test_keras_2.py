@@ -246,6 +246,16 @@ def test_the_seed(tmp_path, file, library):
 
 
 @pytest.mark.slow
+def test_attention_read_no_masks_before_2_10(tmp_path):
+    ids = tf_keras.Input((8,), dtype="int32")
+    model = tf_keras.Model(ids, layers.GlobalAveragePooling1D()(attend(layers.Embedding(30, 16)(ids))))
+    with h5py.File(saved(model, tmp_path / "m.h5"), "r+") as file:
+        file.attrs["keras_version"] = "2.9.0"
+        file.attrs["model_config"] = file.attrs["model_config"].replace('zero": false', 'zero": true')
+    assert_same(model, tmp_path / "m.h5", IDS)
+
+
+@pytest.mark.slow
 def test_a_judge_that_dies_is_reported(tmp_path, children):
     original = open_source(saved(transformer()[0], tmp_path / "m.h5"), Options(), None)
     os.kill(children[0].child.pid, 9)

@@ -141,7 +141,7 @@ def test_a_function_as_the_source(export, tmp_path):
     with pytest.raises(AttnError, match=r"from Python code\. Name it with --source"):
         attn_export.check_data(result.bundle, np.ones((2, 12)))
     (tmp_path / "m.py").write_text("def build():\n    return 1 / 0\n")
-    for name, message in (("build", "raised ZeroDivisionError"), ("other", "defines no function other")):
+    for name, message in (("build", "raised ZeroDivisionError"), ("other", "or function other")):
         with pytest.raises(AttnError, match=message):
             opened(f"{tmp_path}/m.py:{name}")
 

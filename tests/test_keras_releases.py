@@ -42,7 +42,8 @@ def python(release, *words):
     if release != "2" and not folder.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test-slow` installs each Keras")
     path = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
-    process = run(sys.executable, *words, cwd=ROOT, env=os.environ | {"PYTHONPATH": path})
+    settings = {"PYTHONPATH": path, "TF_USE_LEGACY_KERAS": "1" if release == "2" else "0"}
+    process = run(sys.executable, *words, cwd=ROOT, env=os.environ | settings)
     assert process.returncode == 0, process.stderr
     return process.stdout
 
@@ -96,6 +97,23 @@ def test_a_masked_bidirectional_lstm_exports(tmp_path, saver, opener, format):
     recorded = np.load(tmp_path / "answers.npz")
     (answers,) = attn_runtime.load(tmp_path / "bundle").run(recorded["ids"]).values()
     assert min(map(snr, recorded["y"], answers)) > 90
+
+
+@pytest.mark.slow
+def test_attention_from_before_3_10_exports(deploy, tmp_path, format):
+    """Its padded queries got equal weights, as in Keras 2."""
+
+    def model_in(library):
+        ids = library.Input((8,), dtype="int32")
+        x = library.layers.Embedding(30, 8, "normal", mask_zero=True)(ids)
+        attention = library.layers.MultiHeadAttention(2, 4, dropout=0.1)
+        return library.Model(ids, attention(x, x, return_attention_scores=True))
+
+    model, older = model_in(keras), model_in(tf_keras)
+    older.set_weights(model.get_weights())
+    ids = (np.arange(1, 25).reshape(3, 8) * (np.arange(8) < [[8], [5], [2]])).astype("int32")
+    answers = deploy(saved_as("3.7.0", model, tmp_path / "m.keras"), format=format).run(ids)
+    assert min(map(snr, older.predict(ids, verbose=0), answers.values())) > 90
 
 
 def saved_as(release, model, path):

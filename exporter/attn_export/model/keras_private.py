@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
+from unittest import mock
 
 import keras
 from keras.src.api_export import REGISTERED_NAMES_TO_OBJS
@@ -73,7 +73,7 @@ def with_lookup_table(layer: Any, table: Any) -> Any:
 def earlier_names() -> AbstractContextManager[Any]:
     """Early releases saved each recurrent layer with a name that 3.16's loader no longer finds."""
     names = {"keras.initializers.OrthogonalInitializer": keras.initializers.Orthogonal}
-    return patch.dict(REGISTERED_NAMES_TO_OBJS, names)
+    return mock.patch.dict(REGISTERED_NAMES_TO_OBJS, names)
 
 
 def zeroes_masked_weights(layer: Any) -> bool:

@@ -170,7 +170,11 @@ class AttentionSite(Site):
         by_token = tf.transpose(sees, [0, 2, 1, 3])
         # Not `1 - by_token`: after a reshape, the TFLite converter swaps that subtraction's operands.
         filled = (tf.reshape(context, [batch, queries, heads, depth]) - filler) * by_token + filler
-        return tf.reshape(filled, context.shape), None if weights is None else weights * sees
+        if weights is not None:
+            weights *= sees
+            if call.blind_rows == "uniform":
+                weights += (sees - 1) * (-1 / keys)
+        return tf.reshape(filled, context.shape), weights
 
     def reference(self, call: Call, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The joined context and the attention weights, in float, from the unchanged weights."""

@@ -22,7 +22,7 @@ from attn_runtime.errors import AttnError
 
 
 @contextmanager
-def _running(file: Path) -> Iterator[dict[str, Any]]:
+def _running(file: Path, module: str | None = None) -> Iterator[dict[str, Any]]:
     if not file.is_file():
         raise AttnError(f"{file} does not exist. Expected a Python file.")
     folder, state = str(file.resolve().parent), random.getstate()
@@ -30,7 +30,7 @@ def _running(file: Path) -> Iterator[dict[str, Any]]:
     random.seed(0)  # Keras draws initial weights from this, and `check --data` needs the same ones again
     try:
         with float32_by_default():  # a training script may well set a global policy
-            yield runpy.run_path(str(file))
+            yield runpy.run_path(str(file), run_name=module)
     except AttnError:
         raise
     except (Exception, SystemExit) as error:  # users' code may raise anything
@@ -121,8 +121,9 @@ def on_keras_3(objects: Mapping[str, Any]) -> dict[str, Any]:
         elif not thing.__module__.startswith("tf_keras."):
             module, _, inside = place_of(name, thing).partition(":")
             if module not in modules:
-                with _tf_keras_as_keras_3(Path(inspect.getfile(thing)).parent), float32_by_default():
-                    modules[module] = runpy.run_path(inspect.getfile(thing), run_name=module)
+                file = Path(inspect.getfile(thing))
+                with _tf_keras_as_keras_3(file.parent), _running(file, module) as defined:
+                    modules[module] = defined
             first, *rest = inside.split(".")
             found[name] = reduce(getattr, rest, modules[module][first])
     return found
