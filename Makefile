@@ -58,7 +58,8 @@ $(UV):
 # tflite-runtime 2.14 needs numpy 1, and has wheels only for Linux and Python up to 3.11.
 .venv-tflite-runtime/ready: tests/tflite-runtime.txt | $(UV)
 ifeq ($(shell uname),Linux)
-	if $(UV) venv --quiet --clear --python 3.11 $(@D); then $(UV) pip install --quiet --python $(@D) --requirement $<; \
+	if $(UV) venv --quiet --clear --python 3.11 $(@D); then \
+	$(UV) pip install --quiet --no-config --python $(@D) --requirement $<; \
 	else echo "Python 3.11 is not available, so tflite-runtime is not tested."; fi
 endif
 	@mkdir -p $(@D) && touch $@

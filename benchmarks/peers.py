@@ -150,11 +150,13 @@ _UINT8: dict[str, Any] = {
 }  # unlike int8, it cannot saturate on AVX2
 # Its dynamic convolution is slower than float.
 _PRODUCTS: dict[str, Any] = {"op_types_to_quantize": ["MatMul", "Gather"]}
+_WEIGHTED: dict[str, Any] = {"op_types_to_quantize": ["Conv", "Gather", "Gemm", "MatMul"]}
 TFLITE: dict[str, Maker] = {
     "TFLite float": partial(_converter, "float"),
     "TFLite dynamic": partial(_converter, "dynamic"),
     "TFLite float, unrolled": partial(_unrolled, partial(_converter, "float")),
     "TFLite dynamic, unrolled": partial(_unrolled, partial(_converter, "dynamic")),
+    "TFLite full int8, unrolled": partial(_unrolled, partial(_converter, "full")),
     "TFLite float, free length": partial(_converter, "float", lengths=(None,)),
     "TFLite dynamic, free length": partial(_converter, "dynamic", lengths=(None,)),
     "TFLite dynamic, by length": partial(_by_length, "dynamic"),
@@ -176,10 +178,10 @@ ONNX: dict[str, Maker] = {
     "ORT dynamic uint8, products": partial(_dynamic, "ONNX float, prepared", **_PRODUCTS, **_UINT8),
     "ONNX float, unrolled": partial(_unrolled, _tf2onnx),
     "ORT dynamic, unrolled": partial(_dynamic, "ONNX float, unrolled", **_PRODUCTS),
+    "ORT dynamic uint8, unrolled": partial(_dynamic, "ONNX float, unrolled", **_PRODUCTS, **_UINT8),
     "ORT static": partial(_static, "ONNX float"),
-    "ORT static, products": partial(
-        _static, "ONNX float, prepared", op_types_to_quantize=["Conv", "Gather", "Gemm", "MatMul"]
-    ),
+    "ORT static, products": partial(_static, "ONNX float, prepared", **_WEIGHTED),
+    "ORT static, unrolled": partial(_static, "ONNX float, unrolled", **_WEIGHTED),
     "ORT optimizer": partial(_optimized, "ONNX float"),
     "ORT optimizer dynamic": partial(_dynamic, "ORT optimizer"),
     "ORT int4": _ort_int4,

@@ -27,7 +27,11 @@ _WHOLE_MODELS = [
     *("ONNX float", "ORT dynamic", "ORT dynamic, products", "ORT dynamic uint8, products"),
     "ORT static, products",
 ]
-_UNROLLED = [name for name in (*peers.TFLITE, *peers.ONNX) if name.endswith("unrolled")]
+# Calibrating a model with a loop crashes the stock tools, so only its unrolled form gets that.
+_RECURRENT = [
+    *("TFLite float", "TFLite dynamic", "ONNX float", "ORT dynamic"),
+    *(name for name in (*peers.TFLITE, *peers.ONNX) if name.endswith("unrolled")),
+]
 _MAIN = [
     "TFLite float",
     "TFLite dynamic",
@@ -116,6 +120,6 @@ def keras_models() -> list[Row]:
     rows = []
     for one in KERAS:
         shutil.rmtree(one.folder)  # training is not repeatable enough to mix one run's files with another's
-        entries = ours(one) + stock(one, _WHOLE_MODELS + (_UNROLLED if peers.recurrent_layers(one) else []))
+        entries = ours(one) + stock(one, _RECURRENT if peers.recurrent_layers(one) else _WHOLE_MODELS)
         rows += arm.with_a76(one, entries, contest(one, entries, _CURRENT, threads=[1]))
     return rows

@@ -203,7 +203,7 @@ def table(tmp_path, name, content, column=None):
         ("a.jsonl", '{"title": "a", "summary": "b"}', r"has the text columns \['title', 'summary'\]"),
         ("a.jsonl", '{"document": "d-17", "sentence_text": "a fine film"}', "not plain which"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2, is not JSON"),
-        ("a.json", "[1, 2]", "line 1, has no text"),
+        ("a.json", "[1, 2]", "line 1, starts a JSON array"),
     ],
 )
 def test_tables_with_no_clear_text(name, content, message, tmp_path):
@@ -216,6 +216,7 @@ def test_the_column_can_be_named_and_the_summary_names_it(tmp_path, export):
         f"d-{at},{row},good\n" for at, row in enumerate(ROWS)
     )
     assert table(tmp_path, "a.csv", content, "Sentence_Text")[0] == ROWS
+    assert table(tmp_path, "a.csv", "text,Text\n1,the film", "Text")[0] == ["the film"]
     assert table(tmp_path, "a.csv", content, ["label", "sentence_text"])[0][0] == ("good", ROWS[0])
     with pytest.raises(AttnError, match="expected a header that names 'body'"):
         table(tmp_path, "a.csv", content, "body")

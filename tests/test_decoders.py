@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -126,7 +127,7 @@ def test_int4_holds_a_language_model_to_a_stricter_threshold(tmp_path):
     draft = draft_plan(take_survey(original), {})
 
     def threshold(task, **options):
-        return recipes_for(Options(**options), draft, task=task)[0].min_snr
+        return recipes_for(Options(**options), draft, replace(original, task=task))[0].min_snr
 
     assert 0.2 < DIVERGENCE_AT_0_DB * 10 ** (-threshold(original.task, precision="int4") / 10) < 0.26
     assert threshold(original.task, precision="int4", min_snr=9) == 9

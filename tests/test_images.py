@@ -136,6 +136,12 @@ def test_every_format_that_pillow_reads_and_the_others_by_name(model, result, tm
     assert [one["image"] for one in json.loads(process.stdout)] == [str(folder / name) for name in names]
     assert "g.heic" in process.stderr
     assert "g.heic" in open_data(folder).notes[0]
+    (folder / "b.jfif").write_bytes(b"")
+    process = runtime_cli("run", result.bundle, "--image", folder, "--json")
+    assert_refused(process, "cannot read", "b.jfif")
+    assert len(json.loads(process.stdout)) == len(names) - 1
+    with pytest.raises(AttnError, match="got one picture"):
+        model.classify(np.asarray(picture(40, 30)))
     with pytest.raises(AttnError, match="32-bit pixels"):
         model.classify([Image.fromarray(np.full((9, 9), 200, np.int32))])
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+import attn_runtime
+from attn_export.data.reading import open_data
 from attn_export.options import Options
 from attn_export.sources.opening import open_source
 from attn_runtime import AttnError
@@ -70,6 +72,58 @@ def test_readings_that_are_called_masked_keep_their_accuracy(deploy):
     assert snr(model(x), deploy(model, precision="int8").run(x)["y"]) > 30
 
 
+@pytest.mark.parametrize(
+    ("body", "most", "is_optional"),
+    [
+        (pooled, 1, True),
+        (pooled, 50, False),  # a mean by weights
+        (lambda x, quantity: ops.sum(x * quantity[..., None], 1), 1, False),
+    ],
+)
+def test_a_quantity_is_not_filled_with_ones(body, most, is_optional):
+    given = {"x": keras.Input((None, 16)), "second": keras.Input((None,))}
+    data = open_data({"x": normal(4, 6, 16), "second": np.full((4, 6), most, np.float32)})
+    original = open_source(
+        keras.Model(given, layers.Dense(2)(body(given["x"], given["second"]))), Options(), data
+    )
+    assert original.signature.pads
+    assert (original.signature.mask == "second") == is_optional == ("is a mask" in "".join(original.notes))
+
+
+@pytest.mark.parametrize(
+    ("units", "loss", "suffix", "scoring"),
+    [
+        (1, "mse", "keras", "none"),
+        (1, keras.losses.Huber(), "h5", "none"),
+        (2, keras.losses.mean_absolute_error, "keras", "none"),
+        (2, keras.losses.BinaryCrossentropy(from_logits=True), "keras", "sigmoid"),
+        (2, keras.losses.CategoricalCrossentropy(from_logits=True), "h5", "softmax"),
+    ],
+)
+def test_the_loss_tells_a_regression_and_independent_labels(units, loss, suffix, scoring, tmp_path):
+    model = keras.Sequential([keras.Input((8,)), layers.Dense(units)])
+    model.compile("sgd", loss)
+    model.save(tmp_path / f"model.{suffix}")
+    for source in (model, tmp_path / f"model.{suffix}"):
+        assert open_source(source, Options(labels=["a", "b"][:units]), None).task.scoring == scoring
+
+
+def test_a_certain_sigmoid_shows_its_true_error(export, format):
+    keras.utils.set_random_seed(0)
+    head, x = layers.Dense(1, "sigmoid"), normal(400, 64)
+    model = keras.Sequential([keras.Input((64,)), layers.Dense(64), head])
+    head.kernel.assign(20 * head.kernel)
+    logits = np.asarray(model.layers[0](x) @ head.kernel)[:, 0]
+    result = export(
+        model, format=format, precision="int8", calibration=x[np.abs(logits) > 20], labels=["no", "yes"]
+    )
+    assert 30 < result.parity.worst_snr_db < 55
+    assert (result.parity.task["top1_agreement"], result.parity.decisions) == (1, result.parity.samples)
+    clear = x[np.abs(logits) > 2], logits[np.abs(logits) > 2]
+    answers = attn_runtime.load(result.bundle).classify(clear[0])
+    assert [label for label, _ in answers] == np.where(clear[1] > 0, "yes", "no").tolist()
+
+
 def sigmoid(x):
     return layers.Dense(1, "sigmoid")(x)
 
@@ -94,7 +148,7 @@ def test_texts_and_arrays_are_scored_by_one_rule(head, scoring):
     of_text = keras.Model(text, head(ops.mean(layers.Embedding(4, 8)(ids), 1)))
     task = open_source(of_text, Options(), None).task
     if scoring is None:
-        assert task.kind == "features"
+        assert labels.best(task, np.array([[4.5]])) == [("0", 4.5)]
         with pytest.raises(AttnError, match="neither a logit nor a probability"):
             open_source(of_text, Options(labels=["no", "yes"]), None)
         return

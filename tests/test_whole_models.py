@@ -40,7 +40,7 @@ def planned(model, data, format="tflite", **changes):
     options = Options(format, "int8")
     survey = take_survey(open_source(model, options, None))
     draft = draft_plan(survey, observe(survey, [{"x": one[None]} for one in data], 0))
-    return make_plan(draft, replace(recipes_for(options, draft)[0], **changes))
+    return make_plan(draft, replace(recipes_for(options, draft, survey.original)[0], **changes))
 
 
 @pytest.mark.parametrize("name", MODELS)

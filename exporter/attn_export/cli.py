@@ -44,7 +44,7 @@ Column = Annotated[
 ]
 
 _SOURCE_HELP = (
-    "A .keras, .h5, .weights.h5, .npz or .safetensors file, file.py:function, or a Hugging Face id or "
+    "A .keras, .h5, .weights.h5, .npz or .safetensors file, file.py:name, or a Hugging Face id or "
     "folder. Default: an untrained example layer."
 )
 
@@ -201,6 +201,7 @@ def check(
     emulate: Annotated[Board | None, Option(help="Run under qemu, with the real ARM wheels.")] = None,
     system: Annotated[System | None, Option("--os", help="The emulated system. Default: bookworm.")] = None,
     data: Annotated[Path | None, Option(help="Compare with the original on these new samples.")] = None,
+    column: Column = None,
     source: OriginalSource = None,
     custom_objects: CustomObjects = None,
     runtime: RuntimeName = None,
@@ -213,10 +214,10 @@ def check(
     if (
         (emulate and (data or threads))
         or (system and not emulate)
-        or ((source or custom_objects) and not data)
+        or ((source or custom_objects or column) and not data)
     ):
         raise AttnError(
-            "--os needs --emulate, --source and --custom-objects need --data, "
+            "--os needs --emulate, --source, --custom-objects and --column need --data, "
             "and --emulate takes neither --data nor --threads."
         )
     if emulate:
@@ -236,7 +237,9 @@ def check(
         loading = {"runtime": _value(runtime), "threads": threads, "variant": variant}
         with captured(1, 2, verbose=verbose):
             result = (
-                attn_export.check_data(bundle, data, source=source, custom_objects=custom_objects, **loading)
+                attn_export.check_data(
+                    bundle, data, column=column, source=source, custom_objects=custom_objects, **loading
+                )
                 if data
                 else attn_runtime.check(bundle, **loading)
             )

@@ -52,7 +52,7 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
             return candidate
 
         files, notes = chosen_files(
-            draft, map(build, recipes_for(options, unrounded, bool(survey.original.stream))), progress
+            draft, map(build, recipes_for(options, unrounded, survey.original)), progress
         )
         result = draft.result(files, notes, destination.path)
         if not result.passed:

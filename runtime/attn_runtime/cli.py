@@ -52,12 +52,16 @@ def _run(arguments: argparse.Namespace) -> int:
     from attn_runtime.commands import running
 
     request = running.Request(**{one.name: getattr(arguments, one.name) for one in fields(running.Request)})
-    records = running.run(attn_runtime.load(**_loading(arguments)), request)
-    if arguments.json:
-        print(json.dumps(records, indent=1))
-    else:
-        for record in records:
-            print(running.record_text(record))
+
+    def show(records: list[running.Record]) -> None:
+        for line in [json.dumps(records, indent=1)] if arguments.json else map(running.record_text, records):
+            print(line)
+
+    try:
+        show(running.run(attn_runtime.load(**_loading(arguments)), request))
+    except running.Incomplete as error:
+        show(error.records)
+        raise
     return PASSED
 
 

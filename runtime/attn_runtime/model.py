@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.generation import Generation
-from attn_runtime.bundle.task import Answering, Classification, Embedding, Images, Text
+from attn_runtime.bundle.task import Answering, Classification, Embedding, Images, Preprocessor, Text
 from attn_runtime.bundle.transcription import Transcription
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
@@ -84,7 +86,7 @@ class Model(Generating, Transcribing):
     def classify(
         self, texts: Iterable[Any], *, truncate: bool = False, progress: Progress = None
     ) -> list[tuple[str, float]]:
-        """The likeliest label, and its score, of each text, pair of texts or image."""
+        """The likeliest label, and its score, of each text, pair of texts, image or row of an array."""
         self._require("classify")
         return labels.best(self.task_of(Classification), self._table(texts, truncate, progress))
 
@@ -148,7 +150,13 @@ class Model(Generating, Transcribing):
 
     def _table(self, given: Iterable[Any], truncate: bool, progress: Progress) -> Array:
         settings, spec = self.task.preprocessor, self.signature.inputs[0]
+        if type(settings) is Preprocessor:  # it takes only arrays
+            return self.run(given)[str(self.task.output)]
         if isinstance(settings, Images):
+            if isinstance(given, np.ndarray) and given.ndim < 4 and (given.ndim < 3 or given.shape[2] <= 4):
+                raise AttnError(
+                    f"got one picture {list(given.shape)}; expected a list of them. Write [item]."
+                )
             numbered = enumerate(listed(given, "images"), 1)
             pixels = ({spec.name: images.prepare(settings, spec, one, f"image {at}")} for at, one in numbered)
             return table_of(self, pixels, progress, IMAGES_AT_ONCE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,8 +17,8 @@ from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 from attn_runtime.model import load
-from attn_runtime.verify.answers import answers, judged_signature
-from attn_runtime.verify.checking import CheckResult
+from attn_runtime.verify.answers import answers
+from attn_runtime.verify.checking import CheckResult, compare_model
 from attn_runtime.verify.parity import Case, compare
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ def check_data(
     bundle: str | os.PathLike[str],
     data: Any,
     *,
+    column: str | Sequence[str] | None = None,
     source: Any = None,
     custom_objects: CustomObjects = None,
     runtime: str | None = None,
@@ -94,7 +95,7 @@ def check_data(
     variant: str | None = None,
 ) -> CheckResult:
     """Compare a bundle with its original on `data`. Each gets every sample just as it is."""
-    model, opened = load(bundle, runtime=runtime, threads=threads, variant=variant), open_data(data)
+    model, opened = load(bundle, runtime=runtime, threads=threads, variant=variant), open_data(data, column)
     notes: list[str] = []
     with rebuilt(model.bundle, source, custom_objects, opened) as survey:
         from attn_export.data.samples import batches_of, samples_of
@@ -103,5 +104,5 @@ def check_data(
         batches = batches_of(samples_of(opened, original, notes), original)
         cases = (Case(batch, original.expected(batch)) for batch in batches)
         pairs = ((case, answers(model, case.inputs, case.expected)) for case in cases)
-        parity = compare(judged_signature(model), model.task, pairs, model.variant.min_snr)
-    return CheckResult.of(model, "; ".join([opened.label, *notes]), parity, {})
+        parity = compare_model(model, pairs)
+    return CheckResult.of(model, "; ".join([opened.label, *(note.rstrip(".") for note in notes)]), parity, {})

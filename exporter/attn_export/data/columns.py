@@ -67,7 +67,9 @@ def _cells(record: Record, names: Sequence[str]) -> tuple[str, ...]:
 
 def named(names: Iterable[str], asked: Sequence[str]) -> tuple[str, ...]:
     """The names that were asked for; else those that data sets give a pair, or a text. Perhaps none."""
-    known = {_key(name): name for name in reversed(list(names))}
+    known = {
+        _key(name): name for name in sorted(list(names)[::-1], key=asked.__contains__)
+    }  # an exact match wins
     usual = (*product(_FIRSTS, _SECONDS), *((name,) for name in (*_TEXTS, *_FIRSTS)))
     for keys in [tuple(map(_key, asked))] if asked else usual:
         if len(known.keys() & keys) == len(keys):
@@ -86,8 +88,12 @@ def _chosen(records: Sequence[Record], asked: Sequence[str], label: str) -> tupl
     tags = [name for name in chosen if name not in leads and max(counts[name], default=2) < 2]
     if chosen and (asked or (leads and not tags)):
         return chosen
-    problem = f"not {' and '.join(map(repr, asked))}" if asked else "and it is not plain which has the texts"
+    if asked or not names:
+        wanted = " and ".join(map(repr, asked)) or "one"
+        raise AttnError(
+            f"{label} has the text columns {names!r:.300}; expected {wanted}. A nested field is not read."
+        )
     raise AttnError(
-        f"{label} has the text columns {names!r:.300}, {problem}. Name it with --column, or give that flag "
-        "twice for pairs."
+        f"{label} has the text columns {names!r:.300}, and it is not plain which has the texts. Name it with "
+        "--column, or give that flag twice for pairs."
     )

@@ -70,8 +70,9 @@ def _header(path: Path, asked: Sequence[str]) -> tuple[int, str, list[str]]:
                 delimiter = "\t" if path.suffix.lower() == ".tsv" else _NO_DELIMITER
             numbered = (f"{name} ({at + 1})" if name in names[:at] else name for at, name in enumerate(names))
             return above, delimiter, list(numbered)
+    advice = "Check the name." if asked else "Name that column with --column, or add a header with `text`."
     raise AttnError(
         f"{path} starts with {''.join(lines[:1])[:200]!r}; expected a header that names "
-        f"{' and '.join(map(repr, asked)) or 'the column of texts'}. Give that column's name with --column, "
-        "add a header in which it is `text`, or give a .txt file with one text a line."
+        f"{' and '.join(map(repr, asked)) or 'the column of texts'}. {advice} "
+        "A .txt file, with one text a line, needs no header."
     )

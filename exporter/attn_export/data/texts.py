@@ -57,6 +57,8 @@ def of_file(path: Path, asked: Sequence[str]) -> Iterator[str | Record]:
 def _of_json(path: Path, lines: Iterator[str]) -> Iterator[str | Record]:
     for number, line in enumerate(lines, 1):
         where = f"{path}, line {number},"
+        if line.startswith("["):
+            raise AttnError(f"{where} starts a JSON array. Expected JSON Lines: one object on each line.")
         try:
             record = json.loads(line or '""')
         except (ValueError, RecursionError) as error:

@@ -68,6 +68,6 @@ def calibrate(survey: Survey, data: Data | None, options: Options, progress: Pro
         return Calibration(observe(survey, progress.over(own, "Calibrating"), options.seed), divided)
     if seen:
         return Calibration(seen, divided)
-    too_few = "The data is too little to calibrate on, so it only checked parity. Give more samples."
+    too_few = "The data is too little to calibrate on, so it only checked parity. Give at least 40 samples."
     notes = (*divided.notes, *[too_few] * bool(data and wanted))
     return Calibration(seen, replace(divided, calibration=0, notes=notes))

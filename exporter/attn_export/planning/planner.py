@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import or_
 
+from attn_export.model.original import Original
 from attn_export.options import Options
 from attn_export.planning.passes.balance_heads import balance_heads
 from attn_export.planning.passes.centre import centre
@@ -19,7 +20,6 @@ from attn_export.quantize.plan import Plan
 from attn_export.quantize.statistics import Moments
 from attn_export.sites.survey import Survey
 from attn_runtime.bundle.generation import Generation
-from attn_runtime.bundle.task import Task
 
 Pass = Callable[[Plan, Recipe], Plan]
 
@@ -41,16 +41,11 @@ def make_plan(draft: Plan, recipe: Recipe, passes: Sequence[Pass] = PASSES) -> P
     return reduce(lambda plan, rewrite: rewrite(plan, recipe), passes, draft)
 
 
-def recipes_for(
-    options: Options, draft: Plan, streams: bool = False, task: Task | None = None
-) -> list[Recipe]:
+def recipes_for(options: Options, draft: Plan, original: Original) -> list[Recipe]:
     """The recipes to try, best first. A file with nothing to round is called what it is."""
+    candidates = candidates_for(options, draft.wiring.is_one_layer, isinstance(original.task, Generation))
     # fp16 arithmetic is proved for a range of whole inputs, which a stream never sees.
-    recipes = [
-        one
-        for one in candidates_for(options, draft.wiring.is_one_layer, isinstance(task, Generation))
-        if not (streams and one.half_arithmetic)
-    ]
+    recipes = [one for one in candidates if not (original.stream and one.half_arithmetic)]
     kept = keep_floats(draft, recipes[0]).floats if recipes[0].is_quantized else {}
     if options.precision in ("float32", "integer-only") or set(draft.names) - set(kept):
         return recipes

@@ -18,6 +18,12 @@ from attn_runtime.errors import AttnError
 
 MIN_SIDE = 8
 ROUNDING = 1e-6  # an average's weights, as float32 holds them, may add up to this much over 1
+_BINARY_LOSSES = {"bce", "binarycrossentropy", "binaryfocalcrossentropy"}
+_REGRESSION_LOSSES = {
+    *("huber", "logcosh", "mae", "mape", "mse", "msle", "poisson"),
+    *("meanabsoluteerror", "meanabsolutepercentageerror", "meansquarederror", "meansquaredlogarithmicerror"),
+}
+_SIGMOID = "The output is read as logits, so `classify` gives its sigmoid. `run` gives the output itself."
 _KEEPS_THE_SCALE = ("InputLayer", "Resizing", "CenterCrop", "Cropping2D", "ZeroPadding2D", "Dropout")
 
 
@@ -32,14 +38,16 @@ def with_labels(original: Original, labels: Sequence[str]) -> Original:
             f"--labels has {len(labels)} names, and the model gives {found}; expected a classifier with one "
             "such output. Give a name for each score, in order."
         )
-    scoring = task.scoring if isinstance(task, Classification) else _scoring(original, fitting[0])
-    if scoring is None:
+    (output,) = fitting
+    scoring = task.scoring if isinstance(task, Classification) else _scoring(original, output)
+    is_regression = scoring is None or (scoring == "none" and len(task.labels) == 1)
+    if is_regression and output.shape[-1] == 1 and labels[1:]:
         raise AttnError(
-            f"--labels is for a classifier, and output {fitting[0].name!r} is one number that is never "
-            "negative and can be over 1: neither a logit nor a probability. End the model in a sigmoid, or "
-            "leave the flag out."
+            f"--labels has two names, and output {output.name!r} is a regression's one number: neither a "
+            "logit nor a probability. Give one name, or end the model in a sigmoid."
         )
-    return replace(original, task=Classification(fitting[0].name, tuple(labels), task.preprocessor, scoring))
+    classification = Classification(output.name, tuple(labels), task.preprocessor, scoring or "none")
+    return replace(original, task=classification)
 
 
 def as_classifier(original: Original) -> Original:
@@ -48,22 +56,34 @@ def as_classifier(original: Original) -> Original:
     width = output.shape[-1]
     if others or len(output.shape) != 2 or output.dtype != "float32" or not isinstance(width, int):
         return original
-    if (scoring := _scoring(original, output)) is None:
-        return original
-    labels = tuple(map(str, range(max(width, 2))))  # one score decides between two
-    return replace(original, task=Classification(output.name, labels, scoring=scoring))
+    scoring = _scoring(original, output)
+    labels = range(max(width, 2) if scoring else width)  # one score decides between two
+    task = Classification(output.name, tuple(map(str, labels)), scoring=scoring or "none")
+    notes = (_SIGMOID,) if scoring == "sigmoid" else ()
+    return replace(original, task=task, notes=(*original.notes, *notes))
 
 
 def _scoring(original: Original, output: TensorSpec) -> str | None:
-    """An output that its operations keep between 0 and 1 holds probabilities, and any other logits."""
+    """From what the operations let the output hold, and then from the loss. None for a regression."""
     signature = original.signature
     recording = record(original.root, original.forward, signature, signature.graphs[-1])
     low, high = bounds(recording.outputs[output.name])
     if low >= -ROUNDING and high <= 1 + ROUNDING:
         return "none"
-    if output.shape[-1] != 1:
-        return "softmax"
-    return "sigmoid" if low < 0 else None
+    loss = _loss_name(getattr(original.root, "loss", None))
+    if loss in _REGRESSION_LOSSES or (output.shape[-1] == 1 and low >= 0):
+        return None
+    return "sigmoid" if output.shape[-1] == 1 or loss in _BINARY_LOSSES else "softmax"
+
+
+def _loss_name(loss: Any) -> str:
+    """Keras's name for the one loss: a string, a function, an object, or a file's record of those."""
+    if isinstance(loss, list | tuple) and len(loss) == 1:
+        (loss,) = loss
+    if isinstance(loss, dict):
+        loss = loss.get("config") if loss.get("class_name") == "function" else loss.get("class_name")
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    return name.lower().replace("_", "")
 
 
 def with_images(original: Original, pixel_range: Sequence[float] | None) -> Original:

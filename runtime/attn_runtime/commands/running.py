@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,11 +57,39 @@ class Request:
         return [flag for flag in _NEEDS if getattr(self, flag) not in (None, False)]
 
 
+class Incomplete(AttnError):
+    """Some photographs cannot be used. It holds the results of the others."""
+
+    def __init__(self, records: list[Record], faults: Iterable[AttnError]) -> None:
+        super().__init__("\nerror: ".join(map(str, faults)))
+        self.records = records
+
+
 def run(model: Model, request: Request) -> list[Record]:
     if request.input:
         return _run_file(model, request.input, request.output)
     _require_fit(model, request)
     items = _items(model, request)
+    try:
+        return _results(model, request, items)
+    except AttnError:
+        faults = dict(filter(None, (_fault(model, item) for item in items))) if request.image else {}
+        if not 0 < len(faults) < len(set(items)):
+            raise
+    raise Incomplete(_results(model, request, [one for one in items if one not in faults]), faults.values())
+
+
+def _fault(model: Model, path: str) -> tuple[str, AttnError] | None:
+    settings = model.task.preprocessor
+    assert isinstance(settings, Images)
+    try:
+        images.prepare(settings, model.signature.inputs[0], path, path)
+    except AttnError as error:
+        return path, error
+    return None
+
+
+def _results(model: Model, request: Request, items: list[Any]) -> list[Record]:
     if "embed" in model.methods:
         return _embeddings(model, request, items)
     with progress_bar(len(items)) as progress:

@@ -102,8 +102,13 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
                 settings, size, Image.fromarray(item[..., 0] if item.shape[2:] == (1,) else item), label
             )
         else:
+            found = (
+                f"{item.dtype} {list(item.shape)}"
+                if isinstance(item, np.ndarray)
+                else f"a {type(item).__name__}"
+            )
             raise AttnError(
-                f"{label} is a {type(item).__name__}; expected a path, a PIL image, or a uint8 array "
+                f"{label} is {found}; expected a path, a PIL image, or a uint8 array "
                 "[height, width, channels]. Arrays that are prepared already go to `run`."
             )
     except AttnError:

@@ -87,12 +87,14 @@ def align(
 
 def as_logarithms(pair: Aligned, role: Role, min_snr: float, is_half: bool) -> Aligned:
     """A classifier that is certain gives 0 and 1 whatever its error, which only logarithms still show."""
-    sides, real, floor = [pair.wanted, pair.got], pair.real, 1e-4 if is_half else 1e-30
+    sides, real = [pair.wanted, pair.got], pair.real
+    floor: Array | float = 1e-4 if is_half else 1e-30
     if role is Role.SIGMOID:  # as two classes
         sides = [np.concatenate([side, 1 - side], -1) for side in sides]
         real = np.broadcast_to(real, pair.got.shape).take(np.arange(sides[0].shape[-1]), -1, mode="wrap")
-        # Kernels give a sigmoid to within about 1e-7, and that alone must not miss the threshold.
-        floor = 1e-2 if is_half else min(1e-7 * 10 ** (min_snr / 20), 1e-2)
+        # Near 1 float32 has steps of about 1e-7, and those alone must not miss the threshold.
+        coarse = 1e-2 if is_half else min(1e-7 * 10 ** (min_snr / 20), 1e-2)
+        floor = np.repeat([floor, coarse], pair.got.shape[-1])
     wanted, got = (np.where(real, np.log(np.maximum(side, floor)), 0) for side in sides)
     return Aligned(wanted, got, real, None)
 
@@ -130,7 +132,9 @@ class _Variation:
 class Tally:
     """Sums by sample. For integers and booleans, the signal counts values and the noise unequal ones."""
 
-    def __init__(self, spec: TensorSpec) -> None:
+    def __init__(self, spec: TensorSpec, boundary: float | None = None) -> None:
+        """An output of one score decides by its side of the `boundary`."""
+        self.boundary = boundary
         self.spec, self.is_discrete = spec, np.dtype(spec.dtype).kind != "f"
         self.graphs: list[Lengths] = []
         self.cosines: list[float] = []  # of each sample's worst token
@@ -167,7 +171,10 @@ class Tally:
         norms = np.linalg.norm(wanted, axis=-1) * np.linalg.norm(got, axis=-1)
         cosines = np.where(wanted.any(-1), (wanted * got).sum(-1) / np.maximum(norms, 1e-300), 1)
         self.cosines += cosines.min(1).tolist()
-        same = (wanted.argmax(-1) == got.argmax(-1))[pair.real[..., 0]]
+        chosen = [
+            one.argmax(-1) if self.boundary is None else one[..., 0] > self.boundary for one in (wanted, got)
+        ]
+        same = (chosen[0] == chosen[1])[pair.real[..., 0]]
         self.decisions, self.same_decisions = self.decisions + same.size, self.same_decisions + same.sum()
 
     def _add_discrete(self, pair: Aligned) -> None:

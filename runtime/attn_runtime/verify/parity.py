@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attn_runtime.arrays import Arrays
-from attn_runtime.bundle.signature import Lengths, Role, Signature
+from attn_runtime.bundle.signature import Lengths, Role, Signature, TensorSpec
 from attn_runtime.bundle.task import Classification, Embedding, Task
 from attn_runtime.inputs import row_count
 from attn_runtime.verify.measures import MAX_DB, Tally, align, as_logarithms, decibels
@@ -148,12 +148,19 @@ def _task_findings(task: Task, tally: Tally, min_snr: float) -> tuple[dict[str, 
         return _divergence_findings(tally, min_snr)
     if isinstance(task, Embedding):
         return {"mean_cosine": sum(tally.cosines) / len(tally.cosines), "min_cosine": min(tally.cosines)}, []
-    if not isinstance(task, Classification) or tally.spec.shape[-1] == 1 or not tally.decisions:
+    decides = tally.spec.shape[-1] != 1 or tally.boundary is not None
+    if not (isinstance(task, Classification) and decides and tally.decisions):
         return {}, []
     share = float(tally.same_decisions / tally.decisions)
     said = f"has a top-1 agreement of {share:.0%}, under {MIN_AGREEMENT:.0%}"
     finding = _Finding("top-1", decibels(1 - MIN_AGREEMENT, 1 - share), said)
     return {"top1_agreement": share}, [finding] if tally.decisions >= MIN_DECISIONS else []
+
+
+def _boundary(task: Task, spec: TensorSpec) -> float | None:
+    if isinstance(task, Classification) and spec.shape[-1] == 1 and len(task.labels) == 2:
+        return 0.5 if task.scoring == "none" else 0.0
+    return None
 
 
 def _measures(tally: Tally) -> Measures:
@@ -191,7 +198,7 @@ def compare(
     `allowances` lowers thresholds by so many dB, under the keys of `Parity.margins`. `is_half` says that
     the file may compute in fp16, where small probabilities vanish.
     """
-    tallies = {spec.name: Tally(spec) for spec in signature.outputs}
+    tallies = {spec.name: Tally(spec, _boundary(task, spec)) for spec in signature.outputs}
     logarithms = {
         spec.name: Tally(spec)
         for spec in signature.outputs

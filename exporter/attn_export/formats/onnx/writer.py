@@ -23,6 +23,8 @@ from attn_export.streaming.graphs import forwards
 from attn_runtime.bundle.signature import BATCH, Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError, first_line
 
+_SAME_VALUES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
 
 def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
     dialect = OnnxDialect()
@@ -68,6 +70,11 @@ def _is_known(node: ir.Node) -> bool:
     return node.op_type in (*STAND_INS, "Erfc") or onnx.defs.has(node.op_type, OPSET)
 
 
+def _is_returned(value: Value) -> bool:
+    readers = (node for node in value.consumers() if node.op_type in _SAME_VALUES)
+    return value.is_graph_output() or any(_is_returned(node.outputs[0]) for node in readers)
+
+
 def _fill_stand_ins(converted: ir.Graph, dialect: OnnxDialect) -> None:
     for node in list(converted.all_nodes()):
         graph = Graph(node.graph)
@@ -78,6 +85,10 @@ def _fill_stand_ins(converted: ir.Graph, dialect: OnnxDialect) -> None:
                 result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(dialect.shapes[number])
         elif node.op_type == "Erfc":  # exact GELU; tf2onnx leaves it in, though ONNX has no such operator
             result = graph.node("Sub", graph.constant(np.float32(1)), graph.node("Erf", *node.inputs))
+        elif node.op_type == "Sigmoid" and _is_returned(node.outputs[0]):
+            # onnxruntime's is right to about 1e-7, which would turn any smaller probability into noise.
+            odds = graph.node("Exp", graph.node("Neg", *node.inputs))
+            result = graph.node("Reciprocal", graph.node("Add", odds, graph.constant(np.float32(1))))
         else:
             continue
         if node.outputs[0].is_graph_output():

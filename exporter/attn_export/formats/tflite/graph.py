@@ -121,6 +121,7 @@ class _Builder(flatbuffers.Builder):
 
     def CreateNumpyVector(self, values: Array) -> int:
         if values.dtype == np.uint8:  # a buffer, and those are distinct already
+            self.Prep(8, values.size)  # for int64 constants, which LiteRT would copy, with a warning
             return int(super().CreateNumpyVector(values))
         key = values.dtype, values.tobytes()
         if key not in self._lists:

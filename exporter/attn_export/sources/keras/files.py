@@ -174,6 +174,7 @@ def load(path: Path, contents: Contents, options: Options) -> Loaded:
             raise lacking(unknown[1]) from None
         raise AttnError(f"cannot load {path}: {_cause(error)}. Instead, {OWN_CODE}.") from error
     adapt(loaded.model, contents.version)
+    loaded.model.loss = contents.loss  # compiling could run code, and the loss says what the outputs are
     return loaded
 
 

@@ -25,10 +25,7 @@ def with_masks(forward: Forward, signature: Signature, recording: Recording) -> 
     if not gates:
         return signature
     probe = _Probe(forward, signature, gates)
-    inputs = (
-        replace(spec, role=Role.MASK) if spec in gates and probe.is_hidden_by(spec) else spec
-        for spec in signature.inputs
-    )
+    inputs = (probe.with_role(spec) if spec in gates else spec for spec in signature.inputs)
     return replace(signature, inputs=tuple(inputs))
 
 
@@ -75,8 +72,8 @@ class _Probe:
         outputs, weights = self._watched(self._open | changes)
         return list(map(np.asarray, outputs)), list(map(np.asarray, weights))
 
-    def is_hidden_by(self, spec: TensorSpec) -> bool:
-        """A zero takes a key out of a softmax, or makes another input at its position count for nothing."""
+    def with_role(self, spec: TensorSpec) -> TensorSpec:
+        """A mask's zero takes a key out of a softmax, or makes another input there count for nothing."""
         mask = self._open[spec.name].copy()
         axis = max((at for at, size in enumerate(mask.shape) if at and size > 1), default=0)
         length = mask.shape[axis]
@@ -85,7 +82,7 @@ class _Probe:
         (shown, weights), (masked, masked_weights) = self._run({}), self._run({spec.name: mask})
         # Where 1 hides, the zero would leave one key instead of taking one.
         if any(0 < np.mean((b == 0) & (a > 0)) <= 0.5 for a, b in zip(weights, masked_weights, strict=True)):
-            return True
+            return replace(spec, role=Role.MASK, default=1)
 
         def is_unmoved(before: list[Array], changes: Arrays) -> bool:
             pairs = (np.stack(pair) for pair in zip(before, self._run(changes)[0], strict=True))
@@ -98,5 +95,8 @@ class _Probe:
                 changed = {name: array.copy()}
                 changed[name][:, hidden] = self._other[name][:, hidden]
                 if is_unmoved(masked, changed | {spec.name: mask}) and not is_unmoved(shown, changed):
-                    return True
-        return False
+                    # If its size counts too, it may be a quantity, for which ones are no default.
+                    doubled = (2 * self._open[spec.name]).astype(spec.dtype)
+                    is_flag = is_unmoved(shown, {spec.name: doubled})
+                    return replace(spec, role=Role.MASK, default=1 if is_flag else None)
+        return spec

@@ -51,6 +51,15 @@ def from_model(model: Any, options: Options, data: Data | None) -> Original:
         f"Keras model {model.name!r}, {model.count_params():,} weights, {len(layers)} attention layer(s)"
     )
     operations = _operations(model)
+    notes = [
+        f"Input {spec.name!r} is a mask, as its zeros hide positions. If you leave it out, it is all ones."
+        for spec in signature.inputs
+        if spec.default is not None
+    ]
+    if is_narrow(model):
+        notes.append(_WIDENED)
+    if getattr(model, "preprocessor", None):
+        notes.append(_PREPROCESSED)
     original = Original(
         model.name,
         description,
@@ -58,7 +67,7 @@ def from_model(model: Any, options: Options, data: Data | None) -> Original:
         interface.forward,
         signature,
         task=_task(signature),
-        notes=(_WIDENED,) * is_narrow(model) + (_PREPROCESSED,) * bool(getattr(model, "preprocessor", None)),
+        notes=tuple(notes),
         is_one_layer=len(operations) == 1 and attention_layers.is_attention(operations[0]),
         any_batch=not interface.batch,
     )

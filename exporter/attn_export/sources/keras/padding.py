@@ -24,14 +24,19 @@ _LEVELS = (1.0, 1e-3, 1e2, 3e4)
 
 
 def with_padding(forward: Forward, signature: Signature, data: Data | None) -> Signature:
-    if any(None in spec.shape for spec in signature.outputs):
-        return signature
-    axes = tuple(replace(axis, pads=_is_exact(forward, signature, axis, data)) for axis in signature.axes)
-    specs = list(signature.inputs)
-    for axis in axes:
-        masks = [spec for spec in specs if spec.role is Role.MASK and spec.shape == (BATCH, axis.name)]
-        if axis.pads and len(masks) == 1:
-            specs[specs.index(masks[0])] = replace(masks[0], default=1)
+    axes = signature.axes
+    if not any(None in spec.shape for spec in signature.outputs):
+        axes = tuple(replace(axis, pads=_is_exact(forward, signature, axis, data)) for axis in axes)
+    padded = [(BATCH, axis.name) for axis in axes if axis.pads]
+    shapes = [spec.shape for spec in signature.inputs if spec.role is Role.MASK]
+
+    def is_optional(spec: TensorSpec) -> bool:
+        """Where the caller need not pad, the one mask may be left out, if the data shows it as 0 and 1."""
+        seen = data.first_array(spec.name) if data and isinstance(data.first, dict) else None
+        is_binary = seen is None or bool(np.isin(seen, (0, 1)).all())
+        return spec.shape in padded and shapes.count(spec.shape) == 1 and is_binary
+
+    specs = (spec if is_optional(spec) else replace(spec, default=None) for spec in signature.inputs)
     return replace(signature, inputs=tuple(specs), axes=axes)
 
 

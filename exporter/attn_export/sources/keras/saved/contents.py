@@ -28,6 +28,13 @@ class Contents:
     legacy: Any  # the open file, if it is one HDF5 file; those give no class's module
     archive: Path | zipfile.Path | None  # else the top of the archive or folder
 
+    @property
+    def loss(self) -> Any:
+        """What the model was compiled with, as plain data."""
+        if self.legacy is None:
+            return (self.config.get("compile_config") or {}).get("loss")
+        return json.loads(self.legacy.attrs.get("training_config", "{}")).get("loss")
+
     def entries(self) -> Iterator[Entry]:
         return entries_of(self.config)
 
