@@ -67,9 +67,7 @@ def _cells(record: Record, names: Sequence[str]) -> tuple[str, ...]:
 
 def named(names: Iterable[str], asked: Sequence[str]) -> tuple[str, ...]:
     """The names that were asked for; else those that data sets give a pair, or a text. Perhaps none."""
-    known = {
-        _key(name): name for name in sorted(list(names)[::-1], key=asked.__contains__)
-    }  # an exact match wins
+    known = {_key(name): name for name in sorted(names, key=asked.__contains__)}  # an exact match wins
     usual = (*product(_FIRSTS, _SECONDS), *((name,) for name in (*_TEXTS, *_FIRSTS)))
     for keys in [tuple(map(_key, asked))] if asked else usual:
         if len(known.keys() & keys) == len(keys):

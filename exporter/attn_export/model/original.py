@@ -31,9 +31,7 @@ class Original:
     root: Any  # the Keras layer that holds every weight
     forward: Forward  # calls `root`; this is what gets converted
     signature: Signature
-    judge: Forward | None = (
-        None  # the user's own object, or the library that saved it, where `root` is a copy
-    )
+    judge: Forward | None = None  # where `root` is a copy: the user's own object, or the Keras that saved it
     task: Task = field(default_factory=Task)
     notes: tuple[str, ...] = ()
     uniform_inputs: bool = False  # synthetic samples are uniform in [0, 1) instead of standard normal

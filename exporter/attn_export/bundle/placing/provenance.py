@@ -31,7 +31,7 @@ _FILE_KINDS = ("archive", "keras", "folder")
 @dataclass(frozen=True)
 class Origin:
     shared: Source  # what the manifest says
-    path: Path | None  # absolute; for `file.py:function`, with the function
+    path: Path | None  # absolute; for `file.py:name`, with the name
 
 
 def origin_of(source: Any, options: Options, original: Original) -> Origin:
