@@ -17,6 +17,7 @@ from litert_quantizer import quantizer, recipe
 from onnxruntime import quantization
 from onnxruntime.transformers import optimizer
 
+from attn_export.formats.onnx.freezing import frozen
 from attn_export.model.shadowing import overridden, walk
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
@@ -95,7 +96,10 @@ def _quantizer(algorithm: str, bits: int, workload: Workload, path: Path) -> Non
 
 def _tf2onnx(workload: Workload, path: Path) -> None:
     function = _function(workload)
-    onnx.save(tf2onnx.convert.from_function(function, function.input_signature, opset=17)[0], path)
+    model = tf2onnx.convert.from_function(function, function.input_signature, opset=17)[0]
+    if len(model.graph.input) > len(function.input_signature):  # it took a captured constant for an input
+        model = tf2onnx.convert.from_graph_def(**frozen(function), opset=17)[0]
+    onnx.save(model, path)
 
 
 def _download(file: str, workload: Workload, path: Path) -> None:
