@@ -382,6 +382,7 @@ def test_a_class_that_the_judge_cannot_import(tmp_path):
         ('"use_bias": true', '"use_bias": false', "has 8 tensors; expected 4"),
         ('"use_causal_mask": true', '"training": true', "called with training=True"),
         ('"class_name": "Dropout"', '"class_name": "Mine"', "uses 'Mine'"),
+        ('"class_name": "Dropout"', '"class_name": "LocallyConnected1D"', "has no LocallyConnected1D"),
     ],
 )
 def test_what_does_not_fit_is_refused(tmp_path, old, new, message):

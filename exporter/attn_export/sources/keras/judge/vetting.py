@@ -54,6 +54,8 @@ def _vetted_entry(entry: dict[str, Any], given: Collection[str]) -> dict[str, An
     if own and not is_stock:
         if "module" in entry:  # so that nothing is imported
             entry |= {"module": "builtins" if kind == "function" else None, "registered_name": own}
+    elif name in ("LocallyConnected1D", "LocallyConnected2D"):
+        raise ValueError(f"it is rebuilt on Keras 3, which has no {name}")
     elif name not in (_ACTIVATIONS if kind == "function" else _STOCK) or (
         not is_stock and entry.get("module") not in (None, "builtins")
     ):
