@@ -56,6 +56,15 @@ def masks():
     return tf_keras.Model(ids, [*outputs, layers.Attention()([x, x]), layers.LSTM(4)(x)]), IDS
 
 
+def initial_states():
+    ids = tf_keras.Input((8,), dtype="int32")
+    x = layers.Embedding(30, 16, mask_zero=True)(ids)
+    memory, h, c = layers.LSTM(4, return_sequences=True, return_state=True)(x)
+    decoded = layers.LSTM(4, return_sequences=True)(x, initial_state=[h, c])
+    others = layers.GRU(4)(x, initial_state=h), layers.Bidirectional(layers.GRU(4))(x, initial_state=[h, c])
+    return tf_keras.Model(ids, [layers.Attention()([decoded, memory]), *others]), IDS
+
+
 def operators():
     x = given = tf_keras.Input((8, 16))
     x = (1.0 - attend(x) * 2) / np.arange(1, 17, dtype="float32") + layers.Embedding(8, 16)(tf.range(8))
@@ -154,7 +163,7 @@ def have_ended(children):
         pytest.param(masks, marks=pytest.mark.slow),
         *(
             pytest.param(one, marks=pytest.mark.zoo)
-            for one in (operators, nested_shared_and_frozen, sequential)
+            for one in (initial_states, operators, nested_shared_and_frozen, sequential)
         ),
     ],
 )

@@ -211,15 +211,12 @@ def check(
     verbose: Verbose = False,
 ) -> None:
     """Check a bundle against its original, here or on an emulated Pi."""
-    if (
-        (emulate and (data or threads))
-        or (system and not emulate)
-        or ((source or custom_objects or column) and not data)
-    ):
-        raise AttnError(
-            "--os needs --emulate, --source, --custom-objects and --column need --data, "
-            "and --emulate takes neither --data nor --threads."
-        )
+    if emulate and (data or threads):
+        raise AttnError("--emulate takes neither --data nor --threads. Run that check on its own.")
+    if system and not emulate:
+        raise AttnError("--os needs --emulate.")
+    if (source or custom_objects or column) and not data:
+        raise AttnError("--source, --custom-objects and --column need --data.")
     if emulate:
         from attn_export.boards.guest import check_emulated
 

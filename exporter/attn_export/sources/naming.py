@@ -10,7 +10,7 @@ from typing import Any
 from attn_runtime.errors import AttnError
 
 MAX_SOURCE_BYTES = 8 << 30
-OWN_CODE = "build it from your own code with a SOURCE such as model.py:build, a function that returns it"
+OWN_CODE = "build it in Keras 3 with a SOURCE such as model.py:build, a function of yours that returns it"
 _SUFFIXES = {".npz": "archive", ".safetensors": "archive", ".weights.h5": "archive"} | dict.fromkeys(
     (".keras", ".h5", ".hdf5"), "keras"
 )

@@ -124,7 +124,7 @@ def load(path: Path, contents: Contents, options: Options) -> Loaded:
     if is_keras_2 and isinstance(options.custom_objects, Mapping):
         custom = on_keras_3(_named_in(contents.config_text, custom))
     command = f"attn-export {options.format} {shlex.quote(str(path))}"
-    with_classes = f"give the Python file that defines it: `{command} --custom-objects FILE.py`"
+    with_classes = f"add the Python file that defines it, as in `{command} --custom-objects FILE.py`"
 
     def lacking(name: str) -> AttnError:
         return AttnError(

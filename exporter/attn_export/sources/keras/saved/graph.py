@@ -115,6 +115,10 @@ class Functional(keras.layers.Layer):
             raise ValueError(
                 f"layer {step.name!r} is called with training=True, so no file can match `predict`"
             )
+        if isinstance(step, keras.layers.RNN | keras.layers.Bidirectional) and len(first) > 1:
+            # Keras 2 lists the initial state after the sequence, and Keras 3 takes it by name.
+            settings = {key: value for key, value in settings.items() if value is not None}
+            return step(first[0], initial_state=first[1:], **settings)
         return step(unwrapped(first), **settings)
 
 
