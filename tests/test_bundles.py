@@ -95,6 +95,7 @@ def damaged(content, chance):
     ]
 
 
+@pytest.mark.slow
 def test_corruptions_never_crash_or_give_a_wrong_answer(bundle):
     """500 for each format."""
     x, chance, originals, refused = normal(2, 10, 64), random.Random(0), contents(bundle), 0

@@ -245,6 +245,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_downloads(tmp_path):
     sharded(checkpoint(tmp_path, "bert-mean"))
     checkpoint(tmp_path, "bert-cls")

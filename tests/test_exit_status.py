@@ -79,6 +79,7 @@ for uses_it in (True, False):
 """
 
 
+@pytest.mark.slow
 @needs_old_python
 def test_a_forked_worker(export, format):
     bundle = export(format=format, precision="int8", d_model=256, seq_len=64).bundle

@@ -233,6 +233,7 @@ def test_labels_for_each_kind_of_last_layer(units, activation, output, expected)
         open_source(network, Options(labels=["a", "b", "c"]), None)
 
 
+@pytest.mark.slow
 def test_labels_and_the_pixel_range_as_flags(tmp_path):
     keras_model().save(tmp_path / "a.keras")
     (tmp_path / "names.txt").write_text("tabby, striped\r\nbee\r\ncow\r\n")

@@ -238,6 +238,7 @@ def test_a_model_that_no_file_can_match(export, make, message):
     assert_real_cause(error, message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "function", "message"),
     [
@@ -257,6 +258,7 @@ def repeated(x):
     return tf.pad(x, [(0, 0), (0, 10 - tf.shape(x)[1]), (0, 0)])
 
 
+@pytest.mark.slow
 def test_a_stated_shape_and_one_hot_of_a_single_index(deploy, format):
     def step(x):
         chosen = tf.one_hot(tf.argmax(x[0, 0]), 16, dtype=tf.int32)

@@ -37,6 +37,7 @@ def matches(request, deploy, format):
     return matches
 
 
+@pytest.mark.slow
 def test_attention_inside_a_users_block(matches):
     deployed = matches(user_code.tutorial_classifier(), IDS[:8].astype(np.float32), calibration=IDS[8:])
     assert len(deployed.variant.sites) == 5
@@ -46,6 +47,7 @@ def test_attention_inside_a_users_block(matches):
         deployed.run(IDS + 100)
 
 
+@pytest.mark.slow
 def test_implicit_masks_get_several_lengths(matches):
     deployed = matches(
         user_code.masked_classifier(), (IDS[:4] * (np.arange(12) < [[12], [5], [1], [9]])).astype(np.int32)
@@ -65,6 +67,7 @@ def test_padded_positions_match_keras_too(matches):
     )
 
 
+@pytest.mark.slow
 def test_shared_layers_cross_attention_and_a_pair_mask(matches):
     given = {
         "a": keras.Input((6, 64)),
@@ -88,6 +91,7 @@ def test_shared_layers_cross_attention_and_a_pair_mask(matches):
     assert sum(site.endswith("/kv") for site in deployed.variant.sites) == 1
 
 
+@pytest.mark.slow
 def test_nested_sequential_models_and_constant_tokens(matches):
     inner = keras.Sequential(
         [layers.LayerNormalization(epsilon=1e-12, beta_initializer="normal"), user_code.TransformerBlock()]
@@ -140,6 +144,7 @@ def test_an_explicit_mask_input_and_a_fixed_batch(deploy, format):
     assert snr(model([feed, np.ones((3, 11), np.int32)]), deployed.run(feed)["y"]) > 95
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_passes_through(deploy, format):
     model = keras.Sequential(
         [keras.Input((6, 64)), user_code.TransformerBlock(), layers.GRU(8, name="state")]

@@ -41,6 +41,7 @@ def test_the_standard_example(export, format):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "least"), [("float32", 105), ("fp16", 58), ("int8", 31), ("int4", 12)])
 def test_outputs_of_equal_size_keep_their_names(export, format, precision, least):
     weights, x = random_weights(gain=1), normal(1, 16, 64)
@@ -61,6 +62,7 @@ def test_near_uniform_attention(deploy, format, length):
     assert snr(attention(weights, 2, x)["output"], actual["output"]) > 33
 
 
+@pytest.mark.slow
 def test_long_inputs_without_attention_weights(deploy, format):
     weights, x = random_weights(32), normal(1, 1100, 32)
     model = deploy(weights, format=format, batch=1, seq_len=1100, attention_weights=False)
@@ -71,6 +73,7 @@ def test_long_inputs_without_attention_weights(deploy, format):
     assert snr(attention(weights, 4, x)["output"], actual["output"]) > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_two_loud_channels(export, format, calibrated):
     weights, data = random_weights(256, gain=0.15), normal(48, 10, 256)
@@ -99,6 +102,7 @@ def test_inputs_unlike_the_calibration_data(deploy, format):
         assert snr(expected, model.run(shifted)["output"]) > stock - 2
 
 
+@pytest.mark.slow
 def test_calibration_beats_stock_and_little_data_does_no_harm(deploy, format):
     weights, x = random_weights(gain=1), structured(32, seed=2)
     expected = attention(weights, 4, x)["output"]

@@ -153,6 +153,7 @@ def test_a_faulty_conversion_is_not_published(bundle, format, monkeypatch):
     assert contents(bundle.parent) == before
 
 
+@pytest.mark.slow
 def test_an_unreachable_threshold_exits_1(tmp_path):
     process = cli("tflite", "--int8", "--d-model", 64, "--min-snr", 70, "--json", "--out", tmp_path / "out")
     assert process.returncode == 1

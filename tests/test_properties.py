@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,6 +20,7 @@ from tests.reference import attention, normal, random_weights, snr
 sizes = st.integers
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.sampled_from(FORMATS),

@@ -78,6 +78,7 @@ def test_every_pass_before_rounding_leaves_the_function_as_it_is(heads, depth, f
         assert snr(expected, simulated(survey, make_plan(draft, INT8, EXACT_PASSES[:count]), x)) > 90
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(
     st.integers(0, 999),

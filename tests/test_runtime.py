@@ -135,6 +135,7 @@ def test_integer_only_files_have_no_float_tensor(export, format):
         model.run(10 * X)
 
 
+@pytest.mark.slow
 def test_tune_picks_the_fastest_that_passes_on_this_device_only(export, format, monkeypatch):
     bundle = export(d_model=64, format=format, precision="int8", variants=True).bundle
     before, timer, check = contents(bundle), tuning.time_model, tuning.check_model

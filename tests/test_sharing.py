@@ -26,6 +26,7 @@ def stored_inputs(bundle, name):
     return [row for feed in vectors.read(attn_runtime.load(bundle).bundle)["input"] for row in feed[name]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3, 40])
 def test_no_array_can_be_read_back(export, format, count):
     data = normal(count, 40, 64) + 5
@@ -35,6 +36,7 @@ def test_no_array_can_be_read_back(export, format, count):
     assert np.abs(np.corrcoef(tokens, stored)[: len(tokens), len(tokens) :]).max() < 0.75
 
 
+@pytest.mark.slow
 def test_no_text_can_be_read_back_unless_asked(export, tmp_path):
     source, private = checkpoint(tmp_path, "bert-mean"), sentences(40, longest=12)
     for keep in (False, True):
@@ -57,6 +59,7 @@ def test_the_maps_and_samples_do_not_depend_on_which_samples_were_given(export):
     ]
 
 
+@pytest.mark.slow
 def test_no_path_is_in_a_bundle_and_the_source_is_still_found(tmp_path, format):
     source = tmp_path / "secret-project/inner/weights.npz"
     source.parent.mkdir(parents=True)
@@ -69,6 +72,7 @@ def test_no_path_is_in_a_bundle_and_the_source_is_still_found(tmp_path, format):
     assert attn_export.check_data(shutil.move(bundle, tmp_path / "a/moved"), structured(4, 10)).passed
 
 
+@pytest.mark.slow
 def test_another_source_never_replaces_a_default_bundle(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(("cats", "dogs")):

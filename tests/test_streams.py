@@ -18,11 +18,10 @@ from attn_export.streaming.step import Step
 from attn_runtime import AttnError
 from tests import causal_models
 from tests.causal_models import LENGTH, WORDS, build
-from tests.conftest import FORMATS, OLD_PYTHON, ROOT, assert_refused, cli, needs_old_python, run
+from tests.conftest import OLD_PYTHON, ROOT, assert_refused, cli, needs_old_python, run
 from tests.decoders import decoder
 from tests.interrupts import Interrupter, in_another_thread
 
-QUICK = {"tflite": ("convolutions", "rotary"), "onnx": ("translator",)}
 LONG = 150  # past the first static cache, and more than one chunk
 
 
@@ -49,14 +48,8 @@ def predicted(original, given):
     return keras.tree.flatten(original(given if len(given) > 1 else next(iter(given.values()))))
 
 
-@pytest.mark.parametrize(
-    ("format", "name"),
-    [
-        pytest.param(format, name, marks=[] if name in QUICK[format] else pytest.mark.slow)
-        for format in FORMATS
-        for name in causal_models.BUILDERS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", causal_models.BUILDERS)
 def test_each_way_of_writing_a_causal_model(deploy, format, name):
     original = build(name)
     model = deploy(original, format=format, stream=True, seq_len=None if name == "translator" else LENGTH)
@@ -181,6 +174,7 @@ def test_a_sliding_layer_sees_exactly_its_window(layer, window):
         )
 
 
+@pytest.mark.slow
 def test_a_model_with_positions_starts_again_from_half_its_window(deploy):
     original = build("learned positions")
     model = deploy(original, stream=True, seq_len=LENGTH)

@@ -36,6 +36,7 @@ def worst_sample(model, deployed, x):
     return min(map(snr, model.predict(x, verbose=0), next(iter(deployed.run(x).values()))))
 
 
+@pytest.mark.slow
 def test_quiet_inputs(deploy, format):
     model, data = built((16, 64), attend), 3 * normal(64, seed=2) + normal(116, 16, 64)
     calibrated, plain = (

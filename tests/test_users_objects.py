@@ -109,6 +109,7 @@ class SelfAttention(user_code.SelfAttention):
 """
 
 
+@pytest.mark.slow
 def test_a_saved_class_needs_its_code_or_the_users_word(export, tmp_path, format):
     (tmp_path / "mine.py").write_text(RESIDUAL)
     exec(RESIDUAL, defined := {"__name__": "__main__"})

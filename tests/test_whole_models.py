@@ -59,6 +59,7 @@ def test_rewritten_layers_are_exact_in_float32(deploy, name):
     assert worst_sample(model, deploy(model), x[:8]) > 100
 
 
+@pytest.mark.slow
 def test_a_long_recurrence_is_a_loop(deploy, format, monkeypatch):
     monkeypatch.setattr(dialect, "MAX_UNROLLED_STEPS", 4)
     model, x = MODELS["recurrent"]()

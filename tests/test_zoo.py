@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import attn_runtime
 from attn_export import ParityError
@@ -39,6 +40,10 @@ def test_a_tutorial_model(matches, name):
 @pytest.mark.zoo
 @pytest.mark.parametrize("names", GROUPS, ids=lambda names: f"{names[0]}-to-{names[-1]}")
 def test_every_step(matches, names):
+    try:
+        keras.ops.conv(tf.ones((1, 1, 2, 2)), tf.ones((1, 1, 1, 1)), data_format="channels_first")
+    except tf.errors.UnimplementedError:  # on CPUs where TensorFlow leaves oneDNN off
+        names = [name for name in names if name != "channels_first"]
     matches(side_by_side(names), "float32")
 
 
