@@ -97,6 +97,7 @@ def test_labels_for_text(export, tmp_path, format):
     assert answer["score"] == pytest.approx(np.exp(logits).max() / np.exp(logits).sum(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_one_layer_calibrated_on_text(export, tmp_path, masked):
     result = export(

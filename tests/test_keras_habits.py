@@ -51,6 +51,7 @@ def narrow_and_wide(policy):
     return narrow, wide
 
 
+@pytest.mark.slow
 def test_mixed_precision_is_exported_from_its_float32_weights(deploy, format):
     narrow, wide = narrow_and_wide("mixed_float16")
     before = narrow(X)

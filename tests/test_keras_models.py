@@ -105,6 +105,7 @@ def test_nested_sequential_models_and_constant_tokens(matches):
     matches(model, x, expected, calibration=normal(20, 8, 64, seed=2))
 
 
+@pytest.mark.slow
 def test_convolutions_and_einsum(matches):
     assert (
         len(

@@ -135,6 +135,7 @@ def test_a_loud_row_leaves_the_others_as_they_were(shared_bundle):
     np.testing.assert_array_equal(model.run(loud)["output"][0], model.run(x)["output"][0])
 
 
+@pytest.mark.slow
 def test_several_lengths_share_one_copy_of_the_weights(export, format):
     weights = random_weights(256)
     one, three = (

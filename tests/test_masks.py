@@ -53,12 +53,14 @@ def test_the_runtime_pads_trims_and_batches(deploy, format):
         model.run(normal(1, 11, 64))
 
 
+@pytest.mark.slow
 def test_long_causal_inputs_are_computed_in_pieces(deploy, format):
     model = deploy(WEIGHTS, format=format, causal=True, batch=1, seq_len=700, attention_weights=False)
     x = normal(1, 650, 64)
     assert snr(attention(WEIGHTS, 4, x, causal=True)["output"], model.run(x)["output"]) > 100
 
 
+@pytest.mark.slow
 def test_padding_is_left_out_of_calibration(export, format):
     data = padded_data(24, 5)
     noisy = data | {"x": np.where(data["mask"][..., None], data["x"], 1e4)}

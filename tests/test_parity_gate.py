@@ -98,6 +98,7 @@ def test_integer_outputs_are_judged_by_agreement(role):
     assert passes(wanted[..., ::-1]) == (role is Role.RANKING)
 
 
+@pytest.mark.slow
 def test_one_damaged_graph_is_not_published(export, format, monkeypatch):
     lowered = Survey.lowered
 

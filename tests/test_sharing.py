@@ -47,6 +47,7 @@ def test_no_text_can_be_read_back_unless_asked(export, tmp_path):
         assert (bool(secrets & stored), result.holds_samples) == (keep, keep)
 
 
+@pytest.mark.slow
 def test_the_maps_and_samples_do_not_depend_on_which_samples_were_given(export):
     data = 3 + 0.7 * normal(2, 200, 10, 64)
     first, second = (contents(export(random_weights(gain=0.3), calibration=one).bundle) for one in data)
@@ -117,6 +118,7 @@ def test_the_users_files_in_a_bundle_are_kept(bundle, format):
     assert [(bundle / name).stat().st_mode & 0o777 for name in (f"model.{format}", ".")] == [0o600, 0o700]
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_moved_like_a_mount_point(tmp_path, monkeypatch):
     def busy(new, old):
         raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))

@@ -66,12 +66,14 @@ def test_a_long_recurrence_is_a_loop(deploy, format, monkeypatch):
     assert worst_sample(model, deploy(model, format=format, precision="int8"), x[:8]) > 27
 
 
+@pytest.mark.slow
 def test_a_tied_table_is_stored_once(export, format):
     table = layers.ReversibleEmbedding(4000, 64)
     model = built((8,), lambda ids: table(attend(table(ids)), reverse=True), "int32")
     assert export(model, format=format, precision="int8").models[0].bytes < 1.5 * 4000 * 64
 
 
+@pytest.mark.slow
 def test_rows_and_future_tokens_never_affect_each_other(deploy, format):
     def body(x):
         h = layers.LayerNormalization()(layers.Conv1D(64, 3, padding="causal")(x))
@@ -135,6 +137,7 @@ def encoder(format, tmp_path_factory):
     return source, attn_export.export(source, out=folder / "bundle", **options).bundle
 
 
+@pytest.mark.slow
 def test_text_runs_at_its_own_length(encoder, monkeypatch):
     model, original = attn_runtime.load(encoder[1]), open_source(encoder[0], Options(), None)
     interpreter, seen = model._open(), []

@@ -80,6 +80,7 @@ def test_a_keras_hub_file_in_a_new_process(tmp_path):
     assert worst_sample(entry.predict(x), outputs_of(attn_runtime.load(tmp_path / "bundle"), x)) > 80
 
 
+@pytest.mark.slow
 def test_the_habits_that_tutorials_teach(matches):
     names = ["augmentation", "normalization", "positions", "grouped_convolution", "patches", "argmax", "stft"]
     matches(side_by_side([*names, "one_channel", "captured_table"]), "float32")
