@@ -12,7 +12,6 @@ import numpy as np
 from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.task import Images, Text
 from attn_runtime.bundle.transcription import Speech, Transcription
-from attn_runtime.errors import AttnError
 from attn_runtime.model import Model
 from attn_runtime.streams.session import Stream
 from attn_runtime.tasks import images
@@ -76,15 +75,11 @@ def _text(model: Model, settings: Text, name: str, text: str) -> Workload:
 
 
 def _photograph(model: Model, settings: Images, path: Path) -> Workload:
-    try:
-        from PIL import Image
-    except ImportError:
-        raise AttnError("image input needs Pillow. Run `pip install pillow`.") from None
     spec, method = model.signature.inputs[0], next(iter(model.methods), "")
     width, height = PHOTOGRAPH if settings.resize else images.size_of(settings, spec)[1::-1]
     # Enlarged noise takes about as many bytes, and as long to decode, as a photograph.
     noise = np.random.default_rng(0).integers(0, 256, (height // 8 + 1, width // 8 + 1, 3), np.uint8)
-    Image.fromarray(noise).resize((width, height)).save(path)
+    images.pillow().fromarray(noise).resize((width, height)).save(path)
     name = f"a {width} x {height} JPEG"
     if method in ("embed", "classify"):
         return _whole(f"{name} to its {_RESULTS[method]}", partial(getattr(model, method), [path]))

@@ -25,12 +25,19 @@ _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # EXIF
 _TRANSPOSITIONS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # orientation -> Pillow's `Transpose`
 
 
-def _opened(path: Any) -> Any:
-    from PIL import Image
+def pillow() -> Any:
+    """Its `Image` module."""
+    try:
+        from PIL import Image
+    except ImportError:
+        raise AttnError("image input needs Pillow. Run `pip install pillow`.") from None
+    return Image
 
+
+def _opened(path: Any) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of size, where our own limit is lower, and of damaged metadata
-        return Image.open(path, formats=_formats())
+        return pillow().open(path, formats=_formats())
 
 
 @cache
@@ -81,10 +88,7 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
             "this bundle does not know how its pixels are scaled, so it takes only arrays. Export it again: "
             "a Keras model with --pixel-range, or a checkpoint with its preprocessor_config.json."
         )
-    try:
-        from PIL import Image
-    except ImportError:
-        raise AttnError("image input needs Pillow. Run `pip install pillow`.") from None
+    pil = pillow()
     size = size_of(settings, spec)
     try:
         if isinstance(item, (str, os.PathLike)):
@@ -99,7 +103,7 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
             and item.shape[2:] in ((), (1,), (3,), (4,))
         ):
             pixels = _fitted(
-                settings, size, Image.fromarray(item[..., 0] if item.shape[2:] == (1,) else item), label
+                settings, size, pil.fromarray(item[..., 0] if item.shape[2:] == (1,) else item), label
             )
         else:
             found = (
@@ -113,7 +117,7 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
             )
     except AttnError:
         raise
-    except Image.DecompressionBombError:
+    except pil.DecompressionBombError:
         raise AttnError(f"{label} has over {MAX_PIXELS:,} pixels, the limit. Scale it down first.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # what Pillow's readers raise
         cause = getattr(error, "strerror", None) or first_line(error)
