@@ -67,6 +67,13 @@ def pytest_runtest_call():
         pytest.skip("keras-hub is not installed")
 
 
+@pytest.fixture(autouse=True)
+def seeded_weights():
+    """So that a test's models do not depend on which tests ran before it."""
+    if keras := sys.modules.get("keras"):
+        keras.utils.set_random_seed(0)
+
+
 @pytest.fixture
 def old_python():
     if not OLD_PYTHON.exists():

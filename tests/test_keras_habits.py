@@ -271,6 +271,17 @@ def test_a_stated_shape_and_one_hot_of_a_single_index(deploy, format):
     assert snr(model(x), only(deploy(model, format=format).run(x))) > 95
 
 
+@pytest.mark.slow
+def test_a_step_that_selects_nothing(deploy, format):
+    def step(x):
+        return tf.ensure_shape(repeated(tf.tanh(x) / 4), [1, 10, 16])  # every count is 0
+
+    given = keras.Input((6, 16), batch_size=1)
+    model = keras.Model(given, layers.Lambda(step)(attend(given)) + given[:, :1])
+    x = normal(1, 6, 16)
+    assert snr(model(x), only(deploy(model, format=format).run(x))) > 95
+
+
 def test_a_float32_file_that_misses_is_not_sent_to_a_wider_precision(export):
     with pytest.raises(attn_export.ParityError) as error:
         export(model_of(attend), min_snr=250)

@@ -1,4 +1,4 @@
-"""What tf2onnx is handed: a graph in which everything but the inputs is a constant, and one rule."""
+"""What tf2onnx is handed: a graph in which everything but the inputs is a constant, and two rules."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import tensorflow as tf
 from onnx import TensorProto
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tf2onnx.onnx_opset.controlflow import Select
+from tf2onnx.onnx_opset.tensor import Reshape
 
 _AGAINST_INLINING = ("_XlaMustCompile", "_noinline")
 
@@ -17,6 +18,12 @@ def _select(graph: Any, node: Any, name: str, arguments: list[Any]) -> None:
     if graph.get_dtype(node.output[0]) == TensorProto.FLOAT:
         node.set_attr("handles_nan", True)
     Select.version_9(graph, node)
+
+
+def _reshape(graph: Any, node: Any, name: str, arguments: list[Any]) -> None:
+    """In a computed shape, 0 is an empty axis. By default ONNX would copy the input's size there."""
+    node.set_attr("allowzero", 1)
+    Reshape.version_5(graph, node)
 
 
 def frozen(function: Any) -> dict[str, Any]:
@@ -39,6 +46,6 @@ def frozen(function: Any) -> dict[str, Any]:
         "graph_def": graph,
         "input_names": list(inputs),
         "output_names": list(outputs),
-        "custom_op_handlers": {kind: (_select, []) for kind in ("Select", "SelectV2")},
+        "custom_op_handlers": {"Select": (_select, []), "SelectV2": (_select, []), "Reshape": (_reshape, [])},
         "tensors_to_rename": inputs | outputs,
     }

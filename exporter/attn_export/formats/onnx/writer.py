@@ -58,6 +58,9 @@ def _run_converter(function: Any) -> ir.Graph:
     except Exception as error:  # tf2onnx has no error type of its own
         raise AttnError(f"tf2onnx refused the model: {first_line(error)}.") from error
     for graph in (converted := ir.from_proto(model)).graphs():
+        for node in graph:
+            if node.op_type == "Reshape" and node.inputs[1].is_initializer():  # type: ignore[union-attr]
+                node.attributes.pop("allowzero", None)  # tf2onnx folds a shape with 0 for "the same size"
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
             if value.shape is not None:  # its names for unknown sizes differ from run to run
                 value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
