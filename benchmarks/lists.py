@@ -15,7 +15,7 @@ import attn_runtime
 from attn_runtime.arrays import Array
 from attn_runtime.device import system
 from attn_runtime.interpreters import runtimes
-from attn_runtime.interpreters.calling import open_interpreter
+from attn_runtime.interpreters.backends import open_interpreter
 from benchmarks.corpus import sentences
 
 BATCH, ROUNDS = 32, 9

@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 from huggingface_hub import snapshot_download
 
-from attn_export.sources.weights.tensor_files import open_tensors
+from attn_export.sources.tensor_files import open_tensors
 from attn_runtime.arrays import Array
 
 

@@ -17,8 +17,8 @@ from litert_quantizer import quantizer, recipe
 from onnxruntime import quantization
 from onnxruntime.transformers import optimizer
 
-from attn_export.formats.onnx.freezing import frozen
-from attn_export.model.shadowing import overridden, walk
+from attn_export.formats.onnx.frozen_graph import frozen
+from attn_export.model.patches import overridden, walk
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle import vectors

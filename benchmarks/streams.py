@@ -19,7 +19,7 @@ from keras import layers, ops
 import attn_runtime
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle import vectors
-from attn_runtime.interpreters.calling import open_interpreter
+from attn_runtime.interpreters.backends import open_interpreter
 from attn_runtime.interpreters.runtimes import FOR_FORMAT
 from attn_runtime.tasks.tokenizer import Tokenizer
 from attn_runtime.verify.measures import decibels, divergences, energy

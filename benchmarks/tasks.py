@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import attn_runtime
-from attn_runtime.interpreters import calling, runner
+from attn_runtime.interpreters import backends, runner
 from attn_runtime.model import Model
 from benchmarks.contest import Entry, ours
 from benchmarks.corpus import sentences
@@ -44,7 +44,7 @@ class _Timed:
             task(self.model)  # warms up, and loads the tokenizer
 
     def _open(self, *arguments: Any, **keywords: Any) -> Callable[..., Any]:
-        interpreter = calling.open_interpreter(*arguments, **keywords)
+        interpreter = backends.open_interpreter(*arguments, **keywords)
 
         def call(*given: Any) -> Any:
             start = time.perf_counter()

@@ -20,7 +20,7 @@ from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle import vectors
 from attn_runtime.device import system
 from attn_runtime.interpreters import runtimes
-from attn_runtime.interpreters.calling import open_interpreter
+from attn_runtime.interpreters.backends import open_interpreter
 from attn_runtime.model import load
 from attn_runtime.verify.measures import decibels, energy
 

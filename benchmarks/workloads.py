@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from attn_export.data.reading import open_data
+from attn_export.data.dataset import open_data
 from attn_export.data.samples import samples_of
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.model.original import Original
 from attn_export.options import Options
 from attn_export.sites.survey import take_survey
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle import vectors

@@ -12,7 +12,7 @@ import threading
 import numpy as np
 
 import attn_runtime
-from attn_runtime.interpreters import calling
+from attn_runtime.interpreters import backends
 
 TRACED = ("attn_runtime", "interpreter.py", "onnxruntime", "contextlib")
 
@@ -61,7 +61,7 @@ def in_another_thread(action):
 
 
 def main(bundle, expected, window, rounds):
-    calling.STEP_GRAPH_BYTES = 0  # so graphs are dropped, as a large model's are
+    backends.STEP_GRAPH_BYTES = 0  # so graphs are dropped, as a large model's are
     model, data = attn_runtime.load(bundle, threads=1), dict(np.load(expected))
     xs, ys = data.pop("x"), data.pop("y")
     streams = [model.stream(data or None, window=int(window) or None) for _ in xs]

@@ -291,10 +291,10 @@ def save(library, folder, *names):
 def outcome(path):
     import keras
 
-    from attn_export.model.shadowing import walk
+    from attn_export.model.patches import walk
     from attn_export.options import Options
     from attn_export.sources.keras import files
-    from attn_export.sources.keras.saved.contents import opened
+    from attn_export.sources.keras.contents import opened
     from attn_runtime import AttnError
 
     custom = {"ReadMask": mask_reader(keras), "Block": block(keras.layers)}

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests.checkpoints import recorded, seeded
 from tests.reference import attention, normal, random_weights, snr

@@ -9,7 +9,7 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_export.commands.report import speed
-from attn_runtime.commands import display, timing, workloads
+from attn_runtime.commands import benchmark, display, workloads
 from attn_runtime.interpreters.stepping import Stepping
 from attn_runtime.tasks.speech import spectrogram
 from tests.checkpoints import checkpoint
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 def clock(monkeypatch):
     """Time passes only in the functions that it is told of, by as many milliseconds."""
     now = [0.0]
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(benchmark.time, "perf_counter", lambda: now[0])
 
     def charge(owner, name, cost):
         real = getattr(owner, name)
@@ -48,7 +48,7 @@ def test_a_clip_takes_its_spectrogram_the_encoder_and_the_decoder(export, tmp_pa
     assert (wait.p50_ms, result.latencies[0].p50_ms) == (expected, pytest.approx(1))
     assert "a clip of" in display.bench_text(result)
     assert attn_runtime.tune(bundle, seconds=0.01).winner.p50_ms == expected
-    assert timing.BenchResult.from_dict(json.loads(json.dumps(asdict(result)))) == result
+    assert benchmark.BenchResult.from_dict(json.loads(json.dumps(asdict(result)))) == result
     monkeypatch.setattr(speed, "SECONDS", 0.01)
     assert wait.what in attn_export.write_report(bundle).read_text()
 

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.tasks import labels
 from attn_runtime.tasks.tokenizer import Tokenizer
@@ -254,7 +254,7 @@ def test_downloads(tmp_path):
     script = """
 from huggingface_hub import constants, hf_hub_download
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 
 def attempt(name):
     try:

@@ -8,9 +8,9 @@ import pytest
 
 import attn_export
 import attn_runtime
-from attn_export.data.reading import open_data
+from attn_export.data.dataset import open_data
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests.checkpoints import change_tensors, checkpoint, descriptions, recorded, sentences
 from tests.conftest import assert_refused, runtime_cli

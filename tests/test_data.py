@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from attn_export.data import reading
-from attn_export.data.reading import open_data
+from attn_export.data import dataset
+from attn_export.data.dataset import open_data
 from attn_export.data.samples import samples_of
 from attn_export.data.split import MAX_HELD_OUT, split
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.inputs import concatenate
 from tests.checkpoints import checkpoint
@@ -62,7 +62,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_samples(form, original, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(dataset, "PIECE_BYTES", 1000)
     np.testing.assert_array_equal(read(FORMS[form](tmp_path), original)["x"], X)
 
 
@@ -74,7 +74,7 @@ def test_npz_keys_in_any_order_and_a_single_sample(original, tmp_path):
 def test_large_files_are_read_in_pieces(tmp_path):
     pieces = list(open_data(saved(tmp_path / "a.npy", np.zeros((100, 128, 512), np.float32))).pieces)
     assert sum(map(len, pieces)) == 100
-    assert max(piece.nbytes for piece in pieces) <= reading.PIECE_BYTES
+    assert max(piece.nbytes for piece in pieces) <= dataset.PIECE_BYTES
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from attn_export.planning.planner import draft_plan, recipes_for
 from attn_export.sites.survey import take_survey
 from attn_export.sources.hub.checkpoint import opened
 from attn_export.sources.hub.settings.tokenizer import definition_of
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.tasks.tokenizer import Tokenizer
 from attn_runtime.verify.parity import DIVERGENCE_AT_0_DB

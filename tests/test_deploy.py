@@ -19,13 +19,13 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_export.boards.guest import guest_python
-from attn_export.bundle.placing.provenance import source_mark
-from attn_export.commands.deploy.deployment import deployment_text
+from attn_export.bundle.provenance import source_mark
+from attn_export.commands.deployment import deployment_text
 from attn_runtime import AttnError
 from attn_runtime.bundle.folder import Bundle
-from attn_runtime.commands.installing import copies, environment
-from attn_runtime.commands.installing.protocol import marks_of
-from attn_runtime.commands.installing.store import Store
+from attn_runtime.commands.installer import copies, environment
+from attn_runtime.commands.installer.protocol import marks_of
+from attn_runtime.commands.installer.store import Store
 from attn_runtime.device.system import Device
 from tests.checkpoints import checkpoint
 from tests.conftest import assert_refused, cli, contents, run
@@ -252,7 +252,7 @@ def test_deploying_again_and_again(ssh, export, tmp_path):
     with program_in(deployed, deployed / "venv/bin/python") as (process, ask):
         result = attn_export.deploy(other, "board", replace=True, **options)
         assert f"(process {process.pid}). Restart" in deployment_text(result)
-        assert ask("attn_runtime.verify.checking.check_model(model).passed") == "True"
+        assert ask("attn_runtime.verify.device_check.check_model(model).passed") == "True"
     assert attn_export.deploy(bundle, "board", replace=True, **options).running == ()
     assert len(list(there.rglob("model.tflite"))) == 1
 

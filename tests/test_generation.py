@@ -16,7 +16,7 @@ from attn_export.boards.guest import guest_python
 from attn_export.options import Options
 from attn_export.sources.hub.checkpoint import opened
 from attn_export.sources.hub.settings.tokenizer import definition_of
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.tasks.generation import chat

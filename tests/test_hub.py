@@ -10,7 +10,7 @@ import attn_export
 import attn_runtime
 from attn_export.boards.guest import check_emulated, guest_python
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from benchmarks.corpus import sentences
 from tests.checkpoints import SENTENCES, recorded, seeded
 from tests.conftest import ROOT, run

@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 
 import attn_export
 import attn_runtime
-from attn_export.data.reading import open_data
+from attn_export.data.dataset import open_data
 from attn_export.data.samples import samples_of
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError, folders
 from attn_runtime.tasks import images, labels
 from tests.checkpoints import recorded

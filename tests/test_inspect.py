@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import attn_export
-from attn_export.formats.reading import read_model, traps_in
+from attn_export.formats.reader import read_model, traps_in
 from attn_runtime import AttnError
 from tests import stock_files
 from tests.conftest import assert_refused, cli

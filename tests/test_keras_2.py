@@ -18,10 +18,10 @@ from tf_keras import layers
 import attn_export
 import attn_runtime
 from attn_export.options import Options
-from attn_export.sources.keras.judge import process
-from attn_export.sources.keras.saved.classes import _resembles
-from attn_export.sources.keras.saved.rebuilding import UnknownClass, _Builder
-from attn_export.sources.opening import open_source
+from attn_export.sources.keras.classes import _resembles
+from attn_export.sources.keras2 import process
+from attn_export.sources.keras2.builder import UnknownClass, _Builder
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests import keras_2_code, user_code
 from tests.conftest import ROOT, assert_refused, cli

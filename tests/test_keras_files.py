@@ -10,8 +10,8 @@ import pytest
 from keras import layers
 
 from attn_export.options import Options
-from attn_export.sources.keras.saved.classes import _resembles
-from attn_export.sources.opening import open_source
+from attn_export.sources.keras.classes import _resembles
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests.conftest import assert_refused, cli
 from tests.reference import normal, random_weights, snr

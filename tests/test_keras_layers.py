@@ -11,7 +11,7 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests import user_code
 from tests.reference import normal, snr

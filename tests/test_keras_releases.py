@@ -12,8 +12,8 @@ import tf_keras
 
 import attn_runtime
 from attn_export.options import Options
-from attn_export.sources.keras.saved.releases import SUPPORTED
-from attn_export.sources.opening import open_source
+from attn_export.sources.keras.releases import SUPPORTED
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests import stock_layers
 from tests.conftest import ROOT, run

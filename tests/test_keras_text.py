@@ -15,7 +15,7 @@ from keras import layers
 import attn_export
 import attn_runtime
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.tasks.vectorizer import Vectorizer
 from tests.conftest import OLD_PYTHON, run

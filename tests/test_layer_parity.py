@@ -7,7 +7,7 @@ import pytest
 
 import attn_runtime
 from attn_export import SelfAttention
-from attn_export.formats.reading import read_model
+from attn_export.formats.reader import read_model
 from tests.conftest import ROOT
 from tests.reference import attention, normal, random_weights, snr, stock_dynamic_int8, structured
 

@@ -9,17 +9,17 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_export import ParityError, pipeline
-from attn_export.data.reading import open_data
+from attn_export.data.dataset import open_data
 from attn_export.data.split import split
 from attn_export.options import Options
 from attn_export.sites.survey import Survey
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.bundle.task import Classification, Task
 from attn_runtime.commands.display import parity_text
 from attn_runtime.interpreters import runtimes
-from attn_runtime.verify.checking import check_model
+from attn_runtime.verify.device_check import check_model
 from attn_runtime.verify.parity import Case, compare
 from tests.conftest import cli, contents
 from tests.reference import attention, normal, random_weights, snr

@@ -6,7 +6,7 @@ import re
 import pytest
 import tensorflow as tf
 
-from attn_export.sources.keras.text.patterns import pattern_for_python
+from attn_export.sources.keras.text.regex import pattern_for_python
 
 CHARACTERS = "".join(map(chr, range(128))) + "\x80\xa0\xe9\u0663\u732b\U0001f600"
 MEMBERS = [

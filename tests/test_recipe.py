@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
-from attn_export.formats.converting import convert
+from attn_export.formats.converter import convert
 from attn_export.options import Options
 from attn_export.planning.calibration import observe
 from attn_export.planning.passes import condition
@@ -25,10 +25,10 @@ from attn_export.quantize.statistics import RunningMoments
 from attn_export.quantize.weights import Attention, Linear
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import take_survey
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_export.sources.single_layer import from_weights
 from attn_runtime.interpreters import runtimes
-from attn_runtime.interpreters.calling import open_interpreter
+from attn_runtime.interpreters.backends import open_interpreter
 from tests.reference import PARTS, normal, random_weights, snr, structured
 
 INT8 = candidates_for(Options(precision="int8"), is_one_layer=False)[0]  # the one that gives most for speed

@@ -6,9 +6,9 @@ import pytest
 from keras import layers, ops
 
 import attn_runtime
-from attn_export.data.reading import open_data
+from attn_export.data.dataset import open_data
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.signature import Role
 from attn_runtime.tasks import labels

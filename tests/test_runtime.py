@@ -10,9 +10,9 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_runtime import AttnError
-from attn_runtime.commands import tuning
+from attn_runtime.commands import tuner
 from attn_runtime.device import system
-from attn_runtime.verify.checking import check_model
+from attn_runtime.verify.device_check import check_model
 from tests.conftest import OLD_PYTHON, ROOT, assert_refused, contents, needs_old_python, run, runtime_cli
 from tests.int8_models import several_axes
 from tests.reference import attention, normal, random_weights, snr
@@ -118,7 +118,7 @@ def test_an_interpreter_that_would_be_wrong_is_refused(export):
 
 
 def test_integer_only_files_have_no_float_tensor(export, format):
-    from attn_export.formats.reading import read_model
+    from attn_export.formats.reader import read_model
 
     result = export(
         random_weights(gain=1),
@@ -138,7 +138,7 @@ def test_integer_only_files_have_no_float_tensor(export, format):
 @pytest.mark.slow
 def test_tune_picks_the_fastest_that_passes_on_this_device_only(export, format, monkeypatch):
     bundle = export(d_model=64, format=format, precision="int8", variants=True).bundle
-    before, timer, check = contents(bundle), tuning.time_model, tuning.check_model
+    before, timer, check = contents(bundle), tuner.time_model, tuner.check_model
     assert attn_runtime.load(bundle).variant.name == "int8"
 
     def rigged(model, seconds):
@@ -148,8 +148,8 @@ def test_tune_picks_the_fastest_that_passes_on_this_device_only(export, format, 
     def half_fails(model):
         return type(result := check(model))(**vars(result) | {"passed": model.variant.name != "int8-half"})
 
-    monkeypatch.setattr(tuning, "time_model", rigged)
-    monkeypatch.setattr(tuning, "check_model", half_fails)
+    monkeypatch.setattr(tuner, "time_model", rigged)
+    monkeypatch.setattr(tuner, "check_model", half_fails)
     attn_runtime.tune(bundle, seconds=0.01)
     tuned = attn_runtime.load(bundle)
     assert (tuned.variant.name, tuned.threads) == ("float32", 1)

@@ -9,7 +9,7 @@ import pytest
 import attn_export
 import attn_runtime
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests.conftest import ROOT, cli
 from tests.reference import normal, snr

@@ -11,7 +11,7 @@ import pytest
 
 import attn_export
 import attn_runtime
-from attn_export.bundle.placing import publishing
+from attn_export.bundle import atomic_write
 from attn_runtime import AttnError
 from attn_runtime.bundle import vectors
 from tests import user_code
@@ -123,7 +123,7 @@ def test_a_folder_that_cannot_be_moved_like_a_mount_point(tmp_path, monkeypatch)
     def busy(new, old):
         raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
 
-    monkeypatch.setattr(publishing, "_exchange", busy)
+    monkeypatch.setattr(atomic_write, "_exchange", busy)
     (tmp_path / "out/stick/lost+found").mkdir(parents=True)
     for format in ("tflite", "onnx"):
         assert attn_runtime.check(

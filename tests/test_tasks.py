@@ -12,13 +12,13 @@ import pytest
 
 import attn_export
 import attn_runtime
-from attn_export.data.reading import open_data
+from attn_export.data.dataset import open_data
 from attn_export.data.samples import samples_of
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
-from attn_runtime.commands import running
-from attn_runtime.commands.running import Request
+from attn_runtime.commands.run import Request
+from attn_runtime.commands.run import run as run_command
 from attn_runtime.tasks.spans.entities import joined
 from attn_runtime.tasks.spans.windows import Document
 from attn_runtime.tasks.spans.words import Word
@@ -225,10 +225,10 @@ def test_normalize(encoder):
         ("reader", lambda one: one.answer("a", " \n"), "the context is empty"),
         ("reader", lambda one: one.answer("", "a"), "the question is empty"),
         ("reader", lambda one: one.answer(LONG, "a"), "check that the question comes first"),
-        ("reader", lambda one: running.run(one, Request(text=["a"])), "Add --question"),
-        ("reranker", lambda one: running.run(one, Request(text=["a"])), "Add --query or --pair"),
-        ("tagger", lambda one: running.run(one, Request(text=["a"], query="b")), "--query needs"),
-        ("tagger", lambda one: running.run(one, Request(image=["a.jpg"])), "takes --text or --input"),
+        ("reader", lambda one: run_command(one, Request(text=["a"])), "Add --question"),
+        ("reranker", lambda one: run_command(one, Request(text=["a"])), "Add --query or --pair"),
+        ("tagger", lambda one: run_command(one, Request(text=["a"], query="b")), "--query needs"),
+        ("tagger", lambda one: run_command(one, Request(image=["a.jpg"])), "takes --text or --input"),
     ],
 )
 def test_calls_that_do_not_suit(request, name, call, message):

@@ -15,12 +15,12 @@ import soundfile
 import attn_export
 import attn_runtime
 from attn_export.boards.guest import guest_python
-from attn_export.data.reading import open_data
+from attn_export.data import recordings
+from attn_export.data.dataset import open_data
 from attn_export.data.samples import samples_of
-from attn_export.data.speech import recordings
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle import vectors
 from attn_runtime.tasks.speech import windows

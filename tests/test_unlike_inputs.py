@@ -12,7 +12,7 @@ import attn_runtime
 from attn_export.bundle import verification
 from attn_export.bundle.result import result_text
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests import user_code
 from tests.reference import attention, normal, random_weights, snr

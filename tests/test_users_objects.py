@@ -9,7 +9,7 @@ from keras import layers
 
 import attn_export
 import attn_runtime
-from attn_export.model.shadowing import replaced
+from attn_export.model.patches import replaced
 from attn_runtime import AttnError
 from tests import user_code
 from tests.conftest import assert_refused, cli

@@ -7,7 +7,7 @@ import pytest
 
 import attn_runtime
 from attn_export.options import Options
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime.tasks.speech.audio import blocks_of
 from attn_runtime.tasks.speech.spectrogram import log_mel
 from benchmarks.corpus import sentences

@@ -16,7 +16,7 @@ from attn_export.planning.calibration import observe
 from attn_export.planning.planner import draft_plan, make_plan, recipes_for
 from attn_export.sites import dialect
 from attn_export.sites.survey import take_survey
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.interpreters import workers
 from tests.checkpoints import checkpoint, sentences

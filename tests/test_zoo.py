@@ -88,7 +88,7 @@ def test_the_habits_that_tutorials_teach(matches):
 
 MORE_SPELLED = ["erf", "trigonometry", "hyperbolic", "fft2", "long_spectrum", "six_axes", "resize_bicubic"]
 ON_ARM = {
-    "spellings": lambda: side_by_side(
+    "decompositions": lambda: side_by_side(
         [*JUMPING, *MORE_SPELLED, "grouped_convolution", "overlapping_patches", "lstm"]
     ),
     **{
@@ -105,7 +105,7 @@ ON_ARM = {
 @pytest.mark.parametrize("kind", ON_ARM)
 def test_on_emulated_arm(export, format, kind):
     entry = ON_ARM[kind]()
-    precision = "float32" if kind == "spellings" else "int8"
+    precision = "float32" if kind == "decompositions" else "int8"
     result = export(entry.model, format=format, precision=precision, calibration=entry.samples(32, seed=0))
     board = ("pi4", "pi5")[list(ON_ARM).index(kind) % 2]
     assert_passes(check_emulated(result.bundle, board, "bookworm", None, None), RUNTIMES[format])

@@ -11,7 +11,7 @@ from attn_runtime.errors import AttnError
 if TYPE_CHECKING:
     from attn_export.api import export
     from attn_export.bundle.result import ExportResult, ParityError
-    from attn_export.commands.deploy.deployment import deploy
+    from attn_export.commands.deployment import deploy
     from attn_export.commands.inspection import inspect
     from attn_export.commands.recheck import check_data
     from attn_export.commands.report.page import write_report
@@ -35,7 +35,7 @@ _HOMES = {
     "ParityError": "bundle.result",
     "SelfAttention": "model.self_attention",
     "check_data": "commands.recheck",
-    "deploy": "commands.deploy.deployment",
+    "deploy": "commands.deployment",
     "export": "api",
     "inspect": "commands.inspection",
     "write_report": "commands.report.page",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attn_export.bundle.result import ExportResult
-from attn_export.data.reading import open_data
+from attn_export.data.dataset import open_data
 from attn_export.options import (
     STANDARD_BATCH,
     STANDARD_HEADS,
@@ -18,7 +18,7 @@ from attn_export.options import (
     require_scores_fit,
 )
 from attn_export.progress import Progress
-from attn_export.sources.naming import kind_of
+from attn_export.sources.names import kind_of
 from attn_runtime.errors import AttnError
 
 

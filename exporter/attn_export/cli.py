@@ -76,7 +76,7 @@ def _labels(text: str | None) -> list[str] | None:
         return None
     if "," in text and not os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a long name)
         return [name.strip() for name in text.split(",")]
-    from attn_runtime.commands.running import texts_in
+    from attn_runtime.commands.run import texts_in
 
     if not os.path.exists(text):  # noqa: PTH110
         raise AttnError(f"--labels is {text!r}; expected names with commas between, or a file of one a line.")
@@ -256,10 +256,10 @@ def bench(
     verbose: Verbose = False,
 ) -> None:
     """Measure a bundle's latency and memory on this computer."""
-    from attn_runtime.commands import timing
+    from attn_runtime.commands import benchmark
 
     with captured(1, 2, verbose=verbose):
-        result = timing.bench(
+        result = benchmark.bench(
             bundle, runtime=_value(runtime), threads=threads, variant=variant, seconds=seconds
         )
     display.show(result, display.bench_text, as_json)
@@ -316,7 +316,7 @@ def deploy(
     as_json: AsJson = False,
 ) -> None:
     """Copy a bundle to a board over ssh, and set it up, check it and time it there."""
-    from attn_export.commands.deploy import deployment
+    from attn_export.commands import deployment
 
     result = deployment.deploy(
         bundle,

@@ -6,17 +6,17 @@ import gc
 from contextlib import closing
 from typing import Any
 
+from attn_export.bundle import atomic_write
 from attn_export.bundle.assembly import assemble
+from attn_export.bundle.destination import destination_for
 from attn_export.bundle.draft import Candidate, draft_bundle
-from attn_export.bundle.placing import publishing
-from attn_export.bundle.placing.destination import destination_for
-from attn_export.bundle.placing.provenance import origin_of
+from attn_export.bundle.provenance import origin_of
 from attn_export.bundle.result import ExportResult, ParityError
 from attn_export.bundle.verification import chosen_files, verify
-from attn_export.data.reading import Data
-from attn_export.formats.blaming import naming_the_layer
-from attn_export.formats.converting import convert
-from attn_export.model.shadowing import borrowed
+from attn_export.data.dataset import Data
+from attn_export.formats.converter import convert
+from attn_export.formats.diagnosis import naming_the_layer
+from attn_export.model.patches import borrowed
 from attn_export.options import Options
 from attn_export.planning import budget
 from attn_export.planning.calibration import calibrate
@@ -24,7 +24,7 @@ from attn_export.planning.planner import draft_plan, recipes_for
 from attn_export.planning.recipe import Recipe
 from attn_export.progress import Progress
 from attn_export.sites.survey import take_survey
-from attn_export.sources.opening import open_source
+from attn_export.sources.loader import open_source
 from attn_export.streaming.entries import with_stream
 
 
@@ -57,5 +57,5 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
         result = draft.result(files, notes, destination.path)
         if not result.passed:
             raise ParityError(result)
-        publishing.publish(assemble(draft, files), destination)
+        atomic_write.publish(assemble(draft, files), destination)
     return result

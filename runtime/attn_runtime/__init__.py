@@ -15,21 +15,21 @@ __path__[:] = map(os.path.realpath, __path__)
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from attn_runtime.commands.timing import bench
-    from attn_runtime.commands.tuning import tune
+    from attn_runtime.commands.benchmark import bench
+    from attn_runtime.commands.tuner import tune
     from attn_runtime.errors import AttnError
     from attn_runtime.model import Model, load
-    from attn_runtime.verify.checking import check
+    from attn_runtime.verify.device_check import check
 
 __all__ = ["AttnError", "Model", "bench", "check", "load", "tune"]
 
 _HOMES = {
     "AttnError": "errors",
     "Model": "model",
-    "bench": "commands.timing",
-    "check": "verify.checking",
+    "bench": "commands.benchmark",
+    "check": "verify.device_check",
     "load": "model",
-    "tune": "commands.tuning",
+    "tune": "commands.tuner",
 }
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import attn_runtime
-from attn_runtime.commands import display, generating, transcribing
+from attn_runtime.commands import display, generate, transcribe
 from attn_runtime.console import captured, command_line
 from attn_runtime.errors import BAD_INPUT, FAILED, PASSED, AttnError
 from attn_runtime.interpreters import runtimes
@@ -49,29 +49,29 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from attn_runtime.commands import running
+    from attn_runtime.commands import run
 
-    request = running.Request(**{one.name: getattr(arguments, one.name) for one in fields(running.Request)})
+    request = run.Request(**{one.name: getattr(arguments, one.name) for one in fields(run.Request)})
 
-    def show(records: list[running.Record]) -> None:
-        for line in [json.dumps(records, indent=1)] if arguments.json else map(running.record_text, records):
+    def show(records: list[run.Record]) -> None:
+        for line in [json.dumps(records, indent=1)] if arguments.json else map(run.record_text, records):
             print(line)
 
     try:
-        show(running.run(attn_runtime.load(**_loading(arguments)), request))
-    except running.Incomplete as error:
+        show(run.run(attn_runtime.load(**_loading(arguments)), request))
+    except run.Incomplete as error:
         show(error.records)
         raise
     return PASSED
 
 
 def _generate(arguments: argparse.Namespace) -> int:
-    generating.run(attn_runtime.load(**_loading(arguments)), arguments)
+    generate.run(attn_runtime.load(**_loading(arguments)), arguments)
     return PASSED
 
 
 def _transcribe(arguments: argparse.Namespace) -> int:
-    return transcribing.run(attn_runtime.load(**_loading(arguments)), arguments)
+    return transcribe.run(attn_runtime.load(**_loading(arguments)), arguments)
 
 
 def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
@@ -114,8 +114,8 @@ def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:
     run.add_argument("--output", "-o", type=Path, help=".npz for every output, .npy for the first")
     run.add_argument("--truncate", action="store_true", help="cut over-long texts instead of refusing them")
     run.add_argument("--normalize", action="store_true", help="scale embeddings to length 1")
-    generating.add_arguments(command(_generate, "write text with a language model", has_operands=True))
-    transcribing.add_arguments(command(_transcribe, "write down what recordings say", has_operands=True))
+    generate.add_arguments(command(_generate, "write text with a language model", has_operands=True))
+    transcribe.add_arguments(command(_transcribe, "write down what recordings say", has_operands=True))
     bench = command(_bench, "measure latency and memory")
     bench.add_argument("--seconds", type=float, default=2.0, help="time spent measuring (default: 2)")
     tune = command(_tune, "find and remember the fastest settings that pass on this device", loads=False)

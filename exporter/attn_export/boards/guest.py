@@ -17,7 +17,7 @@ from attn_runtime.bundle.folder import Bundle
 from attn_runtime.device import child
 from attn_runtime.errors import BAD_INPUT, INTERNAL_ERROR, AttnError
 from attn_runtime.interpreters import runtimes
-from attn_runtime.verify.checking import CheckResult
+from attn_runtime.verify.device_check import CheckResult
 from attn_runtime.verify.parity import Parity
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from attn_export.boards.checker import checker_bytes
 from attn_export.bundle.draft import Candidate, Draft
-from attn_export.bundle.stored import choices_of_samples, stored_cases
+from attn_export.bundle.stored_samples import choices_of_samples, stored_cases
 from attn_export.bundle.verification import replay, roles_of
 from attn_export.data.cases import beginnings
 from attn_export.planning.diagnostics import attention_maps, site_errors

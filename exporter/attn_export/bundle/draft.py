@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attn_export.bundle.coverage import Coverage
-from attn_export.bundle.placing.provenance import Origin
+from attn_export.bundle.provenance import Origin
 from attn_export.bundle.result import ExportResult, ModelResult
 from attn_export.data.cases import cases_of, for_every_graph
 from attn_export.data.split import MADE_UP, Split

@@ -13,9 +13,9 @@ from pathlib import Path
 from attn_export.boards.guest import check_emulated
 from attn_export.bundle.coverage import coverage_of
 from attn_export.bundle.draft import Candidate, Draft
-from attn_export.bundle.stored import levels_of, real_samples, stored_cases
+from attn_export.bundle.stored_samples import levels_of, real_samples, stored_cases
 from attn_export.formats.memory import memory_bytes
-from attn_export.formats.reading import read_model, runtimes_for
+from attn_export.formats.reader import read_model, runtimes_for
 from attn_export.planning.recipe import Recipe
 from attn_export.progress import Progress
 from attn_export.quantize.integer_layer import IntegerLayer

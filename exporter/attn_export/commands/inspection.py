@@ -12,7 +12,7 @@ from attn_export.boards.systems import SYSTEMS
 from attn_export.bundle.result import sites_text, size_text
 from attn_export.formats.memory import memory_bytes
 from attn_export.formats.model_file import Trap, Value
-from attn_export.formats.reading import read_model, runtimes_for, traps_in
+from attn_export.formats.reader import read_model, runtimes_for, traps_in
 from attn_runtime.bundle.folder import MAX_FILE_BYTES, Bundle
 from attn_runtime.commands.display import table
 from attn_runtime.device import child

@@ -8,17 +8,17 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from attn_export.bundle.placing.provenance import recorded_options, recorded_source
-from attn_export.data.reading import Data, open_data
+from attn_export.bundle.provenance import recorded_options, recorded_source
+from attn_export.data.dataset import Data, open_data
 from attn_export.options import CustomObjects
-from attn_export.sources.naming import kind_of
+from attn_export.sources.names import kind_of
 from attn_runtime.bundle import vectors
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 from attn_runtime.model import load
 from attn_runtime.verify.answers import answers
-from attn_runtime.verify.checking import CheckResult, compare_model
+from attn_runtime.verify.device_check import CheckResult, compare_model
 from attn_runtime.verify.parity import Case, compare
 
 if TYPE_CHECKING:
@@ -51,9 +51,9 @@ def rebuilt(
     """The bundle's original, proved to be the same by its recorded answers."""
     source = recorded_source(bundle) if source is None else source
     from attn_export.data.samples import in_batches
-    from attn_export.model.shadowing import borrowed
+    from attn_export.model.patches import borrowed
     from attn_export.sites.survey import take_survey
-    from attn_export.sources.opening import open_source
+    from attn_export.sources.loader import open_source
 
     recorded, signature = vectors.read(bundle), bundle.manifest.signature
     example = Data("the bundle's vectors", recorded[vectors.INPUT][-1], iter(()))

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from attn_export.data.reading import Data
-from attn_export.data.speech.features import hears
-from attn_export.data.speech.recogniser import Recogniser
-from attn_export.data.speech.recordings import windows_of
+from attn_export.data.dataset import Data
+from attn_export.data.recogniser import Recogniser
+from attn_export.data.recordings import windows_of
+from attn_export.data.spectrogram import hears
 from attn_export.model.original import Forward, Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays

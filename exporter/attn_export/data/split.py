@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.data.samples import sample_bytes, samples_of
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.model.original import Original

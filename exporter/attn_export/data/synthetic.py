@@ -9,8 +9,8 @@ from itertools import count
 import numpy as np
 
 from attn_export.data.profile import Level
-from attn_export.data.speech.babble import babble
-from attn_export.data.speech.features import hears
+from attn_export.data.spectrogram import hears
+from attn_export.data.synthetic_speech import babble
 from attn_export.model.original import Original, TextItem
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays

@@ -25,19 +25,19 @@ from attn_runtime.errors import AttnError
 # static shape; the second is for a free length.
 STAND_INS = {"XlaCustomCall": "target_name", "PyFuncStateless": "token"}
 
-Spelling = Callable[..., Any]  # (the format's graph builder, *inputs) -> output
+Emitter = Callable[..., Any]  # (the format's graph builder, *inputs) -> output
 
 
 class StandInDialect(Dialect):
     def __init__(self) -> None:
-        self.spellings: list[Spelling] = []
+        self.emitters: list[Emitter] = []
         self.shapes: list[list[int | None]] = []
 
     def stand_in(
-        self, spell: Spelling, inputs: Sequence[Tensor], shape: Any, dtype: Any = tf.float32
+        self, emit: Emitter, inputs: Sequence[Tensor], shape: Any, dtype: Any = tf.float32
     ) -> Tensor:
-        self.spellings.append(spell)
-        name = str(len(self.spellings) - 1)
+        self.emitters.append(emit)
+        name = str(len(self.emitters) - 1)
         self.shapes.append(tf.TensorShape(shape).as_list())
         if None in self.shapes[-1]:
             return self.with_shape(

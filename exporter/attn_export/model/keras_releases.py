@@ -19,7 +19,7 @@ from keras import layers, ops, tree
 
 from attn_export.model.keras_private import get_keras_mask, graph_of, set_keras_mask
 from attn_export.model.original import Tensor
-from attn_export.model.shadowing import in_this_thread, overridden, walk
+from attn_export.model.patches import in_this_thread, overridden, walk
 
 Release = tuple[int, ...]  # major, minor
 INSTALLED: Release = tuple(map(int, keras.__version__.split(".")[:2]))

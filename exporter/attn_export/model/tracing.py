@@ -16,7 +16,7 @@ from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from attn_export.model.attention_layers import is_attention
 from attn_export.model.original import Forward, Tensor, Tensors, keras_message
-from attn_export.model.shadowing import replaced, walk
+from attn_export.model.patches import replaced, walk
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.errors import AttnError

@@ -9,12 +9,12 @@ from itertools import islice
 
 import numpy as np
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.data.samples import batches_of
 from attn_export.data.split import Split, split
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.model.original import Original
-from attn_export.model.shadowing import observed
+from attn_export.model.patches import observed
 from attn_export.options import Options
 from attn_export.progress import Progress
 from attn_export.quantize.statistics import Moments

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from attn_export.model.original import Tensor
-from attn_export.model.shadowing import observed
+from attn_export.model.patches import observed
 from attn_export.planning.planner import EXACT_PASSES, make_plan
 from attn_export.planning.recipe import Recipe
 from attn_export.quantize.plan import Plan
+from attn_export.sites.attention import AttentionSite
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.kinds.attention import AttentionSite
 from attn_export.sites.site import Site, real_rows
 from attn_export.sites.survey import Survey
 from attn_runtime.arrays import Arrays

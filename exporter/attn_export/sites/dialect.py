@@ -1,4 +1,4 @@
-"""How planned operations are spelled. This class is plain TensorFlow; each format overrides parts."""
+"""How planned operations are decomposed. This class is plain TensorFlow; each format overrides parts."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Dialect:
     """Computes in float what the integer kernels compute, to predict their error."""
 
     padding_score, future_score = PADDING_SCORE, FUTURE_SCORE  # what masks add to scores
-    native: frozenset[str] = frozenset()  # operators that the format has, so that no spelling replaces them
+    native: frozenset[str] = frozenset()  # operators that the format has, which need no decomposition
 
     def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
         return self.multiply(self.condition(x, projection, keep), projection)

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from attn_export.decompositions.registry import decomposed
 from attn_export.model.keras_private import own_variables
 from attn_export.model.original import Forward, Original, Tensors
-from attn_export.model.shadowing import replaced, walk
+from attn_export.model.patches import replaced, walk
 from attn_export.model.tracing import Recording, record
 from attn_export.options import MAX_SCORE_BYTES
 from attn_export.quantize.plan import Plan, Wiring
+from attn_export.sites.attention import AttentionSite
+from attn_export.sites.convolution import ConvolutionSite
 from attn_export.sites.costs import Cost, costs_of
+from attn_export.sites.dense import DenseSite
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.kinds.attention import AttentionSite
-from attn_export.sites.kinds.convolution import ConvolutionSite
-from attn_export.sites.kinds.dense import DenseSite
-from attn_export.sites.kinds.norm import NormSite
-from attn_export.sites.kinds.recurrent import RecurrentSite
-from attn_export.sites.kinds.table import TableSite
+from attn_export.sites.embedding import TableSite
+from attn_export.sites.norm import NormSite
+from attn_export.sites.recurrent import RecurrentSite
 from attn_export.sites.site import Site
-from attn_export.sites.spellings.spelling import spelled
 from attn_export.sites.wiring import wiring_of
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
@@ -53,7 +53,7 @@ class Survey:
 
         def forward(inputs: Tensors) -> Tensors:
             calls = ((site.layer, partial(site.run, plan, dialect)) for site in self.sites)
-            with spelled(self.original.root, dialect.native), replaced(calls):
+            with decomposed(self.original.root, dialect.native), replaced(calls):
                 return self.original.forward(inputs)
 
         return forward

@@ -13,7 +13,7 @@ from attn_export.model.original import Original, Tensor
 from attn_export.model.tracing import Recording, operation_types, origin
 from attn_export.quantize.plan import Wiring
 from attn_export.sites.costs import PRODUCTS
-from attn_export.sites.kinds.norm import NormSite
+from attn_export.sites.norm import NormSite
 from attn_export.sites.site import Read, Site
 from attn_runtime.bundle.signature import Role
 

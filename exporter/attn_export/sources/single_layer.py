@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.model import attention_layers
 from attn_export.model.original import Original, Tensors
+from attn_export.model.patches import walk
 from attn_export.model.self_attention import SUBLAYERS, SelfAttention
-from attn_export.model.shadowing import walk
 from attn_export.options import (
     STANDARD_BATCH,
     STANDARD_HEADS,
@@ -22,7 +22,7 @@ from attn_export.options import (
     require_scores_fit,
 )
 from attn_export.quantize.weights import Attention, Linear
-from attn_export.sources.naming import OWN_CODE
+from attn_export.sources.names import OWN_CODE
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 

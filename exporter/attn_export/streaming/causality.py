@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.model.original import Original
-from attn_export.model.shadowing import replaced, walk
+from attn_export.model.patches import replaced, walk
 from attn_export.model.tracing import LayerError
 from attn_export.streaming.graphs import Sequences
 from attn_runtime.arrays import Array, Arrays

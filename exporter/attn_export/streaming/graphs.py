@@ -12,10 +12,10 @@ from attn_export.model.original import BEFORE_LOGITS, Forward, Tensor, Tensors
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
+from attn_export.streaming.full_graph import FullGraph
 from attn_export.streaming.rules import along_axes, elementwise, products, shapes
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import CannotStream, Fixed, Flow, Value
-from attn_export.streaming.whole import Whole
+from attn_export.streaming.values import CannotStream, Chunk, Static, Value
 from attn_runtime.bundle.signature import BATCH, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 from attn_runtime.streams.names import NEW, START, STEP
@@ -62,44 +62,44 @@ class Graphs:
         signature, self._dialect = survey.original.signature, dialect
         self.sequences = Sequences.of(signature)
         results = [spec.name for spec in signature.outputs if spec.role is not Role.ATTENTION]
-        self.whole = Whole(survey, plan, dialect, [spec.name for spec in self.sequences.inputs], results)
+        self.graph = FullGraph(survey, plan, dialect, [spec.name for spec in self.sequences.inputs], results)
         self.traced: Step | None = None
 
     def step(self, feed: Callable[[TensorSpec], Tensor]) -> Tensors:
-        whole = self.whole
-        self.traced = step = Step(whole, self._dialect, self.sequences.length, feed)
+        graph = self.graph
+        self.traced = step = Step(graph, self._dialect, self.sequences.length, feed)
         values: dict[Any, Value] = {}
         for spec in self.sequences.inputs:
-            source = whole.inputs[spec.name]
-            values[source.ref()] = Flow(step.input(in_step(spec)), tuple(source.shape), 1)
+            source = graph.inputs[spec.name]
+            values[source.ref()] = Chunk(step.input(in_step(spec)), tuple(source.shape), 1)
 
         def value_of(tensor: Tensor) -> Value:
-            if tensor.op not in whole.streamed:
-                return Fixed(tensor, whole.constants.get(tensor.ref()))
+            if tensor.op not in graph.streamed:
+                return Static(tensor, graph.constants.get(tensor.ref()))
             if tensor.ref() not in values:
-                raise whole.refusal(
+                raise graph.refusal(
                     tensor.op, "its state after the last position is read, where only its sequence may be"
                 )
             return values[tensor.ref()]
 
-        for operation in (one for one in whole.streamed if one.inputs):
+        for operation in (one for one in graph.streamed if one.inputs):
             try:
                 results = _stepped(step, operation, list(map(value_of, operation.inputs)))
             except CannotStream as reason:
-                raise whole.refusal(operation, str(reason)) from None
+                raise graph.refusal(operation, str(reason)) from None
             values |= {old.ref(): new for old, new in zip(operation.outputs, results, strict=False)}
 
         outputs = {}
-        for name, tensor in whole.outputs.items():
+        for name, tensor in graph.outputs.items():
             value = value_of(tensor)
-            if isinstance(value, Flow) and (value.axis, value.shape[value.axis], value.lead) == (
+            if isinstance(value, Chunk) and (value.axis, value.shape[value.axis], value.lead) == (
                 1,
                 step.length,
                 0,
             ):
                 outputs[f"{STEP}/{name}"] = value.tensor
-            elif not isinstance(value, Fixed):
-                raise whole.refusal(
+            elif not isinstance(value, Static):
+                raise graph.refusal(
                     tensor.op, f"output {name!r} does not have the positions as its second axis"
                 )
         return outputs | step.updates
@@ -107,22 +107,22 @@ class Graphs:
     def start(self, inputs: Tensors) -> Tensors:
         """Trace the step first, which says what it needs."""
         assert self.traced
-        whole = self.whole
-        made = {tensor.ref(): inputs.get(f"{START}/{name}") for name, tensor in whole.inputs.items()}
+        graph = self.graph
+        made = {tensor.ref(): inputs.get(f"{START}/{name}") for name, tensor in graph.inputs.items()}
 
         def tensor_of(old: Tensor) -> Tensor:
-            return made[old.ref()] if old.ref() in made else tf.constant(whole.constants[old.ref()])
+            return made[old.ref()] if old.ref() in made else tf.constant(graph.constants[old.ref()])
 
-        for operation in (one for one in whole.given if one.inputs):
-            results = whole.redo(operation, list(map(tensor_of, operation.inputs)), self._dialect)
+        for operation in (one for one in graph.given if one.inputs):
+            results = graph.redo(operation, list(map(tensor_of, operation.inputs)), self._dialect)
             made |= {
                 old.ref(): tf.reshape(new, old.shape)
                 for old, new in zip(operation.outputs, results, strict=True)
             }
         outputs = {
             f"{START}/{name}": tensor_of(one)
-            for name, one in whole.outputs.items()
-            if one.op not in whole.streamed
+            for name, one in graph.outputs.items()
+            if one.op not in graph.streamed
         }
         return outputs | {
             state.update: arrange(tensor_of(old)) for state, (old, arrange) in self.traced.given.items()
@@ -130,9 +130,9 @@ class Graphs:
 
 
 def _stepped(step: Step, operation: Any, values: list[Value]) -> list[Value]:
-    flow = values[0]
-    if BEFORE_LOGITS in operation.name and isinstance(flow, Flow):
-        return [replace(flow, tensor=tf.gather(flow.tensor, step.last, axis=flow.axis))]
+    chunk = values[0]
+    if BEFORE_LOGITS in operation.name and isinstance(chunk, Chunk):
+        return [replace(chunk, tensor=tf.gather(chunk.tensor, step.last, axis=chunk.axis))]
     if operation.type not in RULES:
         raise CannotStream(f"it uses {operation.type}, for which there is no step")
     if not all(output.shape.is_fully_defined() for output in operation.outputs):

@@ -11,9 +11,9 @@ import keras
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.model.shadowing import walk
+from attn_export.model.patches import walk
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.kinds.recurrent import run_recurrence
+from attn_export.sites.recurrent import run_recurrence
 
 layers = keras.layers
 _RECURRENT = (

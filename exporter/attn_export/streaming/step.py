@@ -12,18 +12,18 @@ import tensorflow as tf
 
 from attn_export.model.original import Tensor, Tensors
 from attn_export.sites.dialect import Dialect
-from attn_export.streaming.values import Arrange, CannotStream, Fixed, Flow, Value, opened
-from attn_export.streaming.whole import Whole
+from attn_export.streaming.full_graph import FullGraph
+from attn_export.streaming.values import Arrange, CannotStream, Chunk, Static, Value, opened
 from attn_runtime.bundle.signature import BATCH, State, TensorSpec
 from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, NEW_DISTANCES, POSITIONS
 
 
 class Step:
     def __init__(
-        self, whole: Whole, dialect: Dialect, length: int, feed: Callable[[TensorSpec], Tensor]
+        self, graph: FullGraph, dialect: Dialect, length: int, feed: Callable[[TensorSpec], Tensor]
     ) -> None:
         """`length` is the whole sequence's. `feed` gives an input's tensor."""
-        self.whole, self.dialect, self.length, self._feed = whole, dialect, length, feed
+        self.graph, self.dialect, self.length, self._feed = graph, dialect, length, feed
         self.inputs: dict[TensorSpec, Tensor] = {}
         self.state: list[State] = []
         self.updates: Tensors = {}
@@ -70,7 +70,7 @@ class Step:
 
         return tf.reshape(flat, shape), update
 
-    def fixed(self, value: Fixed, arrange: Arrange = lambda tensor: tensor) -> Tensor:
+    def fixed(self, value: Static, arrange: Arrange = lambda tensor: tensor) -> Tensor:
         """A fixed tensor, rearranged once instead of in every step."""
         if value.constant is not None:
             with tf.init_scope():
@@ -83,13 +83,13 @@ class Step:
         self.given[state] = value.source, lambda tensor: tf.reshape(arrange(tensor), [1, *rest])
         return tf.reshape(self.input(TensorSpec(state.input, example.dtype.name, (BATCH, *rest))), shape)
 
-    def beside(self, value: Value, flow: Flow, axis: int, stretched: bool = False) -> Tensor:
-        """A tensor's part at the flow's positions, where its own `axis` lies along the flow's time.
+    def beside(self, value: Value, chunk: Chunk, axis: int, stretched: bool = False) -> Tensor:
+        """A tensor's part at the chunk's positions, where its own `axis` lies along the chunk's time.
 
         Unless `stretched`, a tensor that is the same at all positions may get a length of 1 there.
         """
-        if not isinstance(value, Fixed):
-            assert isinstance(value, Flow)
+        if not isinstance(value, Static):
+            assert isinstance(value, Chunk)
             return value.tensor
         shape = value.shape
         if axis < 0 or shape[axis] == 1:
@@ -98,17 +98,17 @@ class Step:
             one = self.fixed(replace(value, constant=value.constant.take([0], axis)))
             if not stretched:
                 return one
-            along = tuple(at for at in range(len(flow.shape)) if at != flow.axis)
-            zeros = 0 * tf.reduce_max(tf.cast(flow.tensor, tf.float32), along)
+            along = tuple(at for at in range(len(chunk.shape)) if at != chunk.axis)
+            zeros = 0 * tf.reduce_max(tf.cast(chunk.tensor, tf.float32), along)
             return tf.cast(
                 tf.cast(one, tf.float32) + tf.reshape(zeros, opened([1] * len(shape), axis)), one.dtype
             )
-        if flow.lead:
+        if chunk.lead:
             raise CannotStream("it adds positions to a padded sequence")
-        split = [math.prod(shape[: axis + 1]) // (self.length * flow.inner), self.length, -1]
+        split = [math.prod(shape[: axis + 1]) // (self.length * chunk.inner), self.length, -1]
         rows = tf.gather(self.fixed(value, lambda tensor: tf.reshape(tensor, split)), self.positions, axis=1)
         return tf.reshape(rows, opened(shape, axis))
 
-    def require_plain(self, *flows: Flow) -> None:
-        if any(flow.shape[flow.axis] != self.length or flow.lead for flow in flows):
+    def require_plain(self, *chunks: Chunk) -> None:
+        if any(chunk.shape[chunk.axis] != self.length or chunk.lead for chunk in chunks):
             raise CannotStream("it works along a sequence that is padded, or merged with another axis")

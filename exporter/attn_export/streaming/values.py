@@ -20,7 +20,7 @@ class CannotStream(Exception):
 
 
 @dataclass(frozen=True)
-class Fixed:
+class Static:
     """A tensor that is known before the first position: a constant, or made from inputs that come whole."""
 
     source: Tensor  # in the whole sequence's graph
@@ -32,7 +32,7 @@ class Fixed:
 
 
 @dataclass(frozen=True)
-class Flow:
+class Chunk:
     """The new positions' part of a tensor that has one time axis."""
 
     tensor: Tensor
@@ -45,7 +45,7 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class Scores:
     """The new queries' part of a tensor that has an axis of queries and one of keys, such as scores.
 
     Both lengths are open, and a file can reshape only one open length without arithmetic on shapes. So
@@ -62,7 +62,7 @@ class Pairs:
         return int(self.parts[0].shape[1]) * self.group
 
 
-Value: TypeAlias = Fixed | Flow | Pairs
+Value: TypeAlias = Static | Chunk | Scores
 Arrange = Callable[[Tensor], Tensor]
 
 
@@ -89,6 +89,6 @@ def moved(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 def constant_of(value: Any) -> Any:
     """An operation's setting, such as an axis or a shape."""
-    if not isinstance(value, Fixed) or value.constant is None:
+    if not isinstance(value, Static) or value.constant is None:
         raise CannotStream("a shape, an axis or a position in it depends on the input's values")
     return value.constant.tolist()

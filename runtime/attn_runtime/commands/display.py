@@ -8,10 +8,10 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from attn_runtime.commands.benchmark import BenchResult, Latency, Wait
     from attn_runtime.commands.doctor import Diagnosis
-    from attn_runtime.commands.timing import BenchResult, Latency, Wait
-    from attn_runtime.commands.tuning import TuneResult
-    from attn_runtime.verify.checking import CheckResult
+    from attn_runtime.commands.tuner import TuneResult
+    from attn_runtime.verify.device_check import CheckResult
     from attn_runtime.verify.parity import Parity
 
 

@@ -21,7 +21,7 @@ from attn_runtime.bundle.task import Images, Task
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
-from attn_runtime.interpreters.calling import Interpreter, open_interpreter
+from attn_runtime.interpreters.backends import Interpreter, open_interpreter
 from attn_runtime.interpreters.stepping import Stepping
 from attn_runtime.streams.session import Stream
 from attn_runtime.streams.whole import whole_run

@@ -8,7 +8,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.manifest import Manifest, Variant
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.interpreters import runtimes, workers
-from attn_runtime.interpreters.calling import Interpreter, Route
+from attn_runtime.interpreters.backends import Interpreter, Route
 from attn_runtime.streams.memory import Memory, Update
 from attn_runtime.streams.names import STEP
 from attn_runtime.streams.session import stream_length

@@ -12,7 +12,7 @@ from attn_runtime.bundle import vectors
 from attn_runtime.console import errors_as_exit_status
 from attn_runtime.model import load
 from attn_runtime.verify.answers import answers
-from attn_runtime.verify.checking import compare_model, compare_stored
+from attn_runtime.verify.device_check import compare_model, compare_stored
 from attn_runtime.verify.measures import counterpart, thin
 from attn_runtime.verify.parity import Case
 

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from attn_export.bundle.placing.destination import is_our_report
+from attn_export.bundle.destination import is_our_report
 from attn_export.commands.report import figures, speed
 from attn_export.options import CustomObjects
 from attn_runtime import inputs
@@ -22,7 +22,7 @@ from attn_runtime.bundle.manifest import DIAGNOSTICS_FILE, REPORT_FILE, Manifest
 from attn_runtime.commands import display
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model
-from attn_runtime.verify.checking import check_model
+from attn_runtime.verify.device_check import check_model
 from attn_runtime.verify.measures import decibels, energy
 from attn_runtime.verify.parity import Parity
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attn_export.commands.deploy.deployment import TIMINGS_FOLDER
+from attn_export.commands.deployment import TIMINGS_FOLDER
 from attn_export.commands.recheck import rebuilt
 from attn_export.options import CustomObjects
 from attn_export.planning.recipe import Recipe
 from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES, Bundle
-from attn_runtime.commands import timing
+from attn_runtime.commands import benchmark
 from attn_runtime.errors import AttnError, first_line
-from attn_runtime.interpreters.calling import open_interpreter
+from attn_runtime.interpreters.backends import open_interpreter
 from attn_runtime.model import Model
 
 SECONDS = 1.0
@@ -27,9 +27,9 @@ class Timed:
     name: str
     where: str
     megabytes: float
-    latencies: tuple[timing.Latency, ...]
+    latencies: tuple[benchmark.Latency, ...]
     emulated: bool = False
-    waits: tuple[timing.Wait, ...] = ()
+    waits: tuple[benchmark.Wait, ...] = ()
 
 
 def timed_here(model: Model, source: Any, custom_objects: CustomObjects) -> tuple[list[Timed], str | None]:
@@ -38,7 +38,7 @@ def timed_here(model: Model, source: Any, custom_objects: CustomObjects) -> tupl
     rows = []
     for one in bundle.manifest.variants:
         own = Model(bundle, one, None, 1)
-        latencies, waits = timing.time_model(own, SECONDS), timing.time_waits(own, SECONDS)[0]
+        latencies, waits = benchmark.time_model(own, SECONDS), benchmark.time_waits(own, SECONDS)[0]
         rows.append(Timed(one.name, where, _megabytes(bundle, one.file), latencies, waits=waits))
     if model.signature.only_streams or any(row.name == "float32" for row in rows):
         return rows, None
@@ -47,7 +47,7 @@ def timed_here(model: Model, source: Any, custom_objects: CustomObjects) -> tupl
     except AttnError as error:
         return rows, str(error)
     interpreter = open_interpreter(model.runtime, content, 1)
-    latencies = timing.time_calls(
+    latencies = benchmark.time_calls(
         bundle, lambda feed, graph: interpreter(model.signature.graph_name(graph), feed), SECONDS
     )
     return [*rows, Timed("float32, for comparison", where, len(content) / 1e6, latencies)], None
@@ -59,7 +59,7 @@ def _megabytes(bundle: Bundle, file: str) -> float:
 
 def _float_file(bundle: Bundle, source: Any, custom_objects: CustomObjects) -> bytes:
     with rebuilt(bundle, source, custom_objects, None) as survey:
-        from attn_export.formats.converting import convert
+        from attn_export.formats.converter import convert
         from attn_export.planning.planner import draft_plan, make_plan
 
         plan = make_plan(draft_plan(survey, {}), Recipe("float32", "float32", 0))
@@ -80,7 +80,7 @@ def timed_elsewhere(bundle: Bundle, file: str | os.PathLike[str]) -> Timed:
     try:
         if Path(file).stat().st_size > MAX_MANIFEST_BYTES:
             raise ValueError("it is too large")
-        result = timing.BenchResult.from_dict(json.loads(Path(file).read_bytes()))
+        result = benchmark.BenchResult.from_dict(json.loads(Path(file).read_bytes()))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise AttnError(
             f"{file} is not the output of `bench --json` ({first_line(error)}). Save that again."

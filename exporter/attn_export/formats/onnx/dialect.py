@@ -32,7 +32,7 @@ class OnnxDialect(StandInDialect):
     def multiply(self, x: Tensor, projection: Projection) -> Tensor:
         weights = projection.weights
 
-        def spell(graph: Graph, source: Value) -> Value:
+        def emit(graph: Graph, source: Value) -> Value:
             if weights.scales is None:
                 kernel = graph.constant(weights.values, weights.site)
                 if weights.values.dtype != np.float32:
@@ -44,7 +44,7 @@ class OnnxDialect(StandInDialect):
                 return _int8_product(graph, source, x.shape, projection)
             return graph.node("Add", y, graph.constant(projection.bias)) if projection.bias.any() else y
 
-        return self.stand_in(spell, [x], [*x.shape[:-1], weights.values.shape[1]])
+        return self.stand_in(emit, [x], [*x.shape[:-1], weights.values.shape[1]])
 
     def attend(
         self, operands: Sequence[Operand], heads: int, mask: scores.Mask, whole: bool
@@ -70,7 +70,7 @@ class OnnxDialect(StandInDialect):
     def _fused_attention(self, inputs: Sequence[Tensor], heads: int) -> Tensor:
         """Q, K and V, and perhaps the key mask of a single row."""
 
-        def spell(graph: Graph, query: Value, key: Value, value: Value, keep: Value | None = None) -> Value:
+        def emit(graph: Graph, query: Value, key: Value, value: Value, keep: Value | None = None) -> Value:
             mask = []
             if keep and inputs[1].shape[1] is None:  # the runtime sends no padding, and short inputs gain
                 mask = [None, graph.node("Cast", keep, to=TensorProto.INT32)]
@@ -84,12 +84,12 @@ class OnnxDialect(StandInDialect):
                 "com.microsoft.MultiHeadAttention", query, key, value, *mask, num_heads=heads, scale=1.0
             )
 
-        return self.stand_in(spell, inputs, [*inputs[0].shape[:2], inputs[2].shape[2]])
+        return self.stand_in(emit, inputs, [*inputs[0].shape[:2], inputs[2].shape[2]])
 
     def look_up_columns(self, ids: Tensor, projection: Projection) -> Tensor:
         weights, rank = projection.weights, len(ids.shape)
 
-        def spell(graph: Graph, indices: Value) -> Value:
+        def emit(graph: Graph, indices: Value) -> Value:
             values, scales, zeros = (
                 (graph.constant(weights.values, weights.site), None, None)
                 if weights.scales is None
@@ -103,20 +103,20 @@ class OnnxDialect(StandInDialect):
                 )
             return graph.node("Transpose", columns, perm=[*range(1, rank + 1), 0])
 
-        return self.stand_in(spell, [ids], [*ids.shape, len(weights.values)])
+        return self.stand_in(emit, [ids], [*ids.shape, len(weights.values)])
 
     def normalize(self, x: Tensor, norm: Norm, epsilon: float) -> Tensor:
         if not (norm.is_rough and norm.centres):
             return super().normalize(x, norm, epsilon)
 
-        def spell(graph: Graph, source: Value) -> Value:
+        def emit(graph: Graph, source: Value) -> Value:
             maker = source.producer()
             if maker and maker.op_type == "Add":  # onnxruntime would fuse these two into a slower kernel
                 maker.op_type = "Sum"
             scale, offset = graph.constant(norm.gamma), graph.constant(norm.beta)
             return graph.node("LayerNormalization", source, scale, offset, axis=-1, epsilon=float(epsilon))
 
-        return self.stand_in(spell, [x], x.shape)
+        return self.stand_in(emit, [x], x.shape)
 
     def gelu(self, x: Tensor, is_tanh: bool, exact: bool) -> Tensor:
         kind = "com.microsoft.Gelu" if exact and not is_tanh else "com.microsoft.FastGelu"

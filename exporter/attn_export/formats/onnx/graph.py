@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from attn_export.formats.model_file import WEIGHTS_SUFFIX
-from attn_export.formats.ordering import depth_first
+from attn_export.formats.topological_sort import depth_first
 from attn_export.quantize.plan import Stored
 from attn_export.quantize.rounding import can_saturate
 

@@ -12,7 +12,7 @@ import tf2onnx
 
 from attn_export.formats.onnx.dialect import OnnxDialect
 from attn_export.formats.onnx.entries import Entry, joined
-from attn_export.formats.onnx.freezing import frozen
+from attn_export.formats.onnx.frozen_graph import frozen
 from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, serialize, tidied
 from attn_export.formats.stand_ins import STAND_INS, traced_lengths, unconvertible
 from attn_export.model.original import Forward
@@ -59,7 +59,7 @@ def _run_converter(function: Any) -> ir.Graph:
         raise AttnError(f"tf2onnx refused the model: {first_line(error)}.") from error
     for graph in (converted := ir.from_proto(model)).graphs():
         for node in graph:
-            if node.op_type == "Reshape" and node.inputs[1].is_initializer():  # type: ignore[union-attr]
+            if node.op_type == "Reshape" and node.inputs[1].is_initializer():
                 node.attributes.pop("allowzero", None)  # tf2onnx folds a shape with 0 for "the same size"
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
             if value.shape is not None:  # its names for unknown sizes differ from run to run
@@ -83,7 +83,7 @@ def _fill_stand_ins(converted: ir.Graph, dialect: OnnxDialect) -> None:
         graph = Graph(node.graph)
         if node.op_type in STAND_INS:
             number = int(node.attributes[STAND_INS[node.op_type]].value)
-            result = dialect.spellings[number](graph, *node.inputs)
+            result = dialect.emitters[number](graph, *node.inputs)
             if node.inputs:  # shape inference does not know onnxruntime's own operators
                 result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(dialect.shapes[number])
         elif node.op_type == "Erfc":  # exact GELU; tf2onnx leaves it in, though ONNX has no such operator

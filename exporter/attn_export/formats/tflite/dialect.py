@@ -24,7 +24,7 @@ class TFLiteDialect(StandInDialect):
         flat = tf.reshape(x, [-1, 1, 1, inputs] if as_convolution else [-1, inputs])
         shape = [*flat.shape[:-1], outputs]
 
-        def spell(graph: Graph, source: int) -> int:
+        def emit(graph: Graph, source: int) -> int:
             bias = graph.constant(projection.bias)
             if as_convolution:
                 kernel = graph.constant(weights.values.T[:, None, None], weights.site, weights.scales)
@@ -41,7 +41,7 @@ class TFLiteDialect(StandInDialect):
                 "FullyConnectedOptions",
             )
 
-        return reshaped(self.stand_in(spell, [flat], shape), [*x.shape[:-1], outputs])
+        return reshaped(self.stand_in(emit, [flat], shape), [*x.shape[:-1], outputs])
 
     def convolve(self, x: Tensor, projection: Projection, window: Window) -> Tensor:
         stored = projection.weights
@@ -52,7 +52,7 @@ class TFLiteDialect(StandInDialect):
             stored.values.shape[1],
         ]  # traced for its shape, then unused
 
-        def spell(graph: Graph, source: int) -> int:
+        def emit(graph: Graph, source: int) -> int:
             kernel, is_float = stored.values.T.reshape(shape[-1], *window.size, -1), stored.scales is None
             weights = (
                 _as_floats(graph, stored, kernel)
@@ -67,7 +67,7 @@ class TFLiteDialect(StandInDialect):
                 window,
             )
 
-        return self.stand_in(spell, [x], shape)
+        return self.stand_in(emit, [x], shape)
 
 
 class HalfDialect(TFLiteDialect):

@@ -10,14 +10,14 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from attn_export.formats.ordering import depth_first
-from attn_export.formats.stand_ins import STAND_INS, Spelling, traced_lengths, unconvertible
+from attn_export.formats.stand_ins import STAND_INS, Emitter, traced_lengths, unconvertible
 from attn_export.formats.tflite.broadcasts import narrow_broadcasts
 from attn_export.formats.tflite.dialect import HalfDialect, TFLiteDialect
 from attn_export.formats.tflite.graph import Graph, append, serialize
 from attn_export.formats.tflite.lengths import fix_lengths
+from attn_export.formats.topological_sort import depth_first
 from attn_export.model.original import Forward
-from attn_export.model.shadowing import overridden
+from attn_export.model.patches import overridden
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
@@ -47,7 +47,7 @@ def _entry(survey: Survey, dialect: TFLiteDialect, signature: Signature, forward
     if foreign:
         raise unconvertible(survey.original, foreign, "needs a Flex operator that a Pi's runtimes lack")
     for subgraph in model.subgraphs:
-        _fill_stand_ins(Graph(model, subgraph), dialect.spellings)
+        _fill_stand_ins(Graph(model, subgraph), dialect.emitters)
         narrow_broadcasts(Graph(model, subgraph))
         _reorder(subgraph)
     if signature.is_free:
@@ -78,7 +78,7 @@ def _run_converter(functions: list[Any]) -> bytes:
         raise AttnError(f"the TFLite converter refused the model: {first_line(error)}.") from error
 
 
-def _fill_stand_ins(graph: Graph, spellings: Sequence[Spelling]) -> None:
+def _fill_stand_ins(graph: Graph, emitters: Sequence[Emitter]) -> None:
     subgraph = graph.subgraph
     operators, subgraph.operators = subgraph.operators or [], []
     for tensor in subgraph.tensors:
@@ -88,8 +88,8 @@ def _fill_stand_ins(graph: Graph, spellings: Sequence[Spelling]) -> None:
         if not custom:
             subgraph.operators.append(operator)
             continue
-        spell = spellings[int(flexbuffers.Loads(bytes(operator.customOptions))[STAND_INS[custom.decode()]])]
-        result = spell(graph, *([] if operator.inputs is None else map(int, operator.inputs)))
+        emit = emitters[int(flexbuffers.Loads(bytes(operator.customOptions))[STAND_INS[custom.decode()]])]
+        result = emit(graph, *([] if operator.inputs is None else map(int, operator.inputs)))
         # A spelling makes its result last. Move it into the slot that its readers already name.
         slot = int(operator.outputs[0])
         subgraph.tensors[slot] = subgraph.tensors.pop()

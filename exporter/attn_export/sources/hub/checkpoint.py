@@ -16,7 +16,7 @@ from typing import Any
 
 from attn_export.quantize.weights import Linear
 from attn_export.sources.hub.files import Files
-from attn_export.sources.weights.tensor_files import TensorFile, open_tensors
+from attn_export.sources.tensor_files import TensorFile, open_tensors
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attn_export.sources.naming import kind_of
+from attn_export.sources.names import kind_of
 from attn_runtime.errors import AttnError, first_line
 
 _SETTINGS = [

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.model.original import Original, Tensor, Tensors, TextItem, TextReader
 from attn_export.options import TEXT_LENGTHS, Options
 from attn_export.sources import single_layer
@@ -24,7 +24,7 @@ from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_export.sources.hub.speech.opening import whole_whisper
 from attn_export.sources.hub.stems import MASK
 from attn_export.sources.lengths import text_axis
-from attn_export.sources.naming import choose_layer, stem_of
+from attn_export.sources.names import choose_layer, stem_of
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Axis, Role, Signature
 from attn_runtime.bundle.task import Text

@@ -16,29 +16,29 @@ from typing import Any
 import h5py
 import keras
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.model.keras_private import earlier_names
 from attn_export.model.keras_releases import INSTALLED, adapt, loading_as
 from attn_export.model.original import Original, keras_message
 from attn_export.model.self_attention import SelfAttention
 from attn_export.options import CustomObjects, Options
+from attn_export.sources.archives import SAVED_BY_KERAS
 from attn_export.sources.keras import models
-from attn_export.sources.keras.judge.comparison import judged_layer, judged_model
-from attn_export.sources.keras.judge.process import Keras2Process
-from attn_export.sources.keras.judge.vetting import vetted_config, write_copy
-from attn_export.sources.keras.saved.classes import (
+from attn_export.sources.keras.classes import (
     GENERIC,
     import_keras_hub_if_used,
     look_alike,
     operation_of,
     plain_constructors,
 )
-from attn_export.sources.keras.saved.contents import Contents, entries_of, opened, text_of
-from attn_export.sources.keras.saved.rebuilding import UnknownClass, rebuild
-from attn_export.sources.keras.saved.releases import advice_to_install, require_same_answers
+from attn_export.sources.keras.contents import Contents, entries_of, opened, text_of
+from attn_export.sources.keras.releases import advice_to_install, require_same_answers
 from attn_export.sources.keras.user_code import objects_of, on_keras_3, place_of
-from attn_export.sources.naming import OWN_CODE
-from attn_export.sources.weights.archives import SAVED_BY_KERAS
+from attn_export.sources.keras2.builder import UnknownClass, rebuild
+from attn_export.sources.keras2.judge import judged_layer, judged_model
+from attn_export.sources.keras2.process import Keras2Process
+from attn_export.sources.keras2.sanitizer import vetted_config, write_copy
+from attn_export.sources.names import OWN_CODE
 from attn_runtime.errors import AttnError
 
 _CLASS = "SelfAttention"

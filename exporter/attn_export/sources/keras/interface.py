@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.model import keras_private
 from attn_export.model.original import Forward, Tensors
 from attn_export.sources.keras.precision import HALVES, in_float32
-from attn_export.sources.keras.text.entrance import Entrance, entrance_of, vectorizers
+from attn_export.sources.keras.text.text_input import TextInput, entrance_of, vectorizers
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
@@ -25,7 +25,7 @@ class Interface:
     inputs: tuple[TensorSpec, ...]
     forward: Forward
     batch: int | None  # set if the model itself fixes it
-    text: Entrance | None = None  # set if one of the inputs is the ids of a text
+    text: TextInput | None = None  # set if one of the inputs is the ids of a text
 
     def signature(self, batch: int, lengths: tuple[int, ...]) -> Signature:
         """Still without its outputs, and with one length for every free axis."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.options import MAX_LENGTHS, TEXT_LENGTHS, Options
 from attn_export.sources.keras.interface import Interface
 from attn_export.sources.keras.padding import PROBE_LENGTH, with_padding

@@ -8,20 +8,20 @@ from typing import Any
 
 import keras
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.model import attention_layers
 from attn_export.model.original import Original
+from attn_export.model.patches import observed, walk
 from attn_export.model.self_attention import SelfAttention
-from attn_export.model.shadowing import observed, walk
 from attn_export.model.tracing import record
 from attn_export.options import Options
 from attn_export.sources import single_layer
 from attn_export.sources.keras.interface import interface_of
 from attn_export.sources.keras.lengths import signature_of
 from attn_export.sources.keras.precision import is_narrow
-from attn_export.sources.keras.text.carrying import text_signature, with_text
-from attn_export.sources.meaning import as_classifier
-from attn_export.sources.naming import choose_layer
+from attn_export.sources.keras.text.vocabulary import text_signature, with_text
+from attn_export.sources.metadata import as_classifier
+from attn_export.sources.names import choose_layer
 from attn_runtime.bundle.signature import Role, Signature
 from attn_runtime.bundle.task import Classification, Task
 from attn_runtime.errors import AttnError

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from attn_export.data.reading import Data
+from attn_export.data.dataset import Data
 from attn_export.model.original import Forward
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from attn_export.model import keras_private
 from attn_export.model.original import Forward, Tensor, Tensors
-from attn_export.model.shadowing import in_this_thread, overridden, walk
+from attn_export.model.patches import in_this_thread, overridden, walk
 
 HALVES = ("float16", "bfloat16")
 

@@ -16,7 +16,7 @@ from typing import Any
 import keras
 
 from attn_export.model.original import keras_message
-from attn_export.model.shadowing import float32_by_default
+from attn_export.model.patches import float32_by_default
 from attn_export.options import CustomObjects
 from attn_runtime.errors import AttnError
 

@@ -9,26 +9,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from attn_export.streaming.marking import MARK
-from attn_export.streaming.rules import pairs
+from attn_export.streaming.markers import MARK
+from attn_export.streaming.rules import scores
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, constant_of
+from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Static, Value, constant_of
 from attn_runtime.streams.names import RECURRENT, SUM
 
 
 def _apart(
     step: Step, operation: Any, values: Sequence[Value], axes: Iterable[int], shift: int = 0
 ) -> list[Value]:
-    """For an operation with one flow, which it reads along `axes`. `shift` is how far time moves."""
-    flow, *others = (value for value in values if not isinstance(value, Fixed))
-    if others or not isinstance(flow, Flow):
+    """For an operation with one chunk, which it reads along `axes`. `shift` is how far time moves."""
+    chunk, *others = (value for value in values if not isinstance(value, Static))
+    if others or not isinstance(chunk, Chunk):
         raise CannotStream(f"it uses {operation.type} on scores, or on two sequences")
-    if flow.axis in (axis % len(flow.shape) for axis in axes):
+    if chunk.axis in (axis % len(chunk.shape) for axis in axes):
         raise CannotStream(MIXES)
-    inputs = [step.fixed(value) if isinstance(value, Fixed) else flow.tensor for value in values]
+    inputs = [step.fixed(value) if isinstance(value, Static) else chunk.tensor for value in values]
     return [
-        replace(flow, tensor=new, shape=tuple(old.shape), axis=flow.axis + shift)
-        for old, new in zip(operation.outputs, step.whole.redo(operation, inputs, step.dialect), strict=True)
+        replace(chunk, tensor=new, shape=tuple(old.shape), axis=chunk.axis + shift)
+        for old, new in zip(operation.outputs, step.graph.redo(operation, inputs, step.dialect), strict=True)
     ]
 
 
@@ -38,16 +38,16 @@ def _axes(operation: Any, value: Value) -> list[int]:
 
 def reduction(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     value, axes = values[0], _axes(operation, values[1])
-    if isinstance(value, Pairs):
-        return [pairs.over_keys(operation, value, axes)]
-    assert isinstance(value, Flow)
+    if isinstance(value, Scores):
+        return [scores.over_keys(operation, value, axes)]
+    assert isinstance(value, Chunk)
     drops = len(operation.outputs[0].shape) < len(value.shape)
     return _apart(step, operation, values, axes, -sum(axis < value.axis for axis in axes) * drops)
 
 
 def along_the_last(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    if isinstance(values[0], Pairs) and operation.type == "Softmax":
-        return [pairs.softmax(values[0])]
+    if isinstance(values[0], Scores) and operation.type == "Softmax":
+        return [scores.softmax(values[0])]
     return _apart(step, operation, values, [-1])
 
 
@@ -56,18 +56,18 @@ def along_given(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
 
 
 def running_sum(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    flow = values[0]
+    chunk = values[0]
     if (
-        not isinstance(flow, Flow)
-        or _axes(operation, values[1]) != [flow.axis]
+        not isinstance(chunk, Chunk)
+        or _axes(operation, values[1]) != [chunk.axis]
         or operation.get_attr("reverse")
     ):
         return along_given(step, operation, values)
-    step.require_plain(flow)
-    stored, update = step.carried(SUM, pairs.without_lengths(step, flow.shape, [flow.axis]))
-    before = tf.cast(stored, flow.tensor.dtype)
-    update(before + flow.tensor)
-    return [replace(flow, tensor=before if operation.get_attr("exclusive") else before + flow.tensor)]
+    step.require_plain(chunk)
+    stored, update = step.carried(SUM, scores.without_lengths(step, chunk.shape, [chunk.axis]))
+    before = tf.cast(stored, chunk.tensor.dtype)
+    update(before + chunk.tensor)
+    return [replace(chunk, tensor=before if operation.get_attr("exclusive") else before + chunk.tensor)]
 
 
 def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -75,7 +75,7 @@ def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     axis = _axes(operation, values[2])[0] if values[2:] else 0
     if operation.get_attr("batch_dims"):
         raise CannotStream("it gathers with batch_dims")
-    if isinstance(table, Flow):
+    if isinstance(table, Chunk):
         return _apart(
             step, operation, values, [axis], (len(operation.inputs[1].shape) - 1) * (axis < table.axis)
         )
@@ -83,13 +83,13 @@ def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
 
 
 def one_hot(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    flow = values[0]
+    chunk = values[0]
     return _apart(
         step,
         operation,
         values,
         [],
-        int(isinstance(flow, Flow) and 0 <= operation.get_attr("axis") <= flow.axis),
+        int(isinstance(chunk, Chunk) and 0 <= operation.get_attr("axis") <= chunk.axis),
     )
 
 
@@ -99,30 +99,30 @@ def by_image(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]
 
 
 def _recurrence(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    mark = step.whole.marking.mark_of(operation)
+    mark = step.graph.markers.mark_of(operation)
     sequences, starts = values[: mark.recurs], values[mark.recurs :]
-    flows = [one for one in sequences if isinstance(one, Flow)]
+    chunks = [one for one in sequences if isinstance(one, Chunk)]
     if (
-        len(flows) < len(sequences)
-        or any(flow.axis for flow in flows)
-        or not all(isinstance(one, Fixed) for one in starts)
+        len(chunks) < len(sequences)
+        or any(chunk.axis for chunk in chunks)
+        or not all(isinstance(one, Static) for one in starts)
     ):
         raise CannotStream("its steps do not follow the sequence, or start from a summary of it")
-    step.require_plain(*flows)
+    step.require_plain(*chunks)
     # State starts as zeros, so it holds the difference from the layer's own start.
     carried = [
-        (step.fixed(one), *step.carried(RECURRENT, one.shape)) for one in starts if isinstance(one, Fixed)
+        (step.fixed(one), *step.carried(RECURRENT, one.shape)) for one in starts if isinstance(one, Static)
     ]
     after = mark.run(
-        step.dialect, [start + stored for start, stored, _ in carried], [flow.tensor[0] for flow in flows]
+        step.dialect, [start + stored for start, stored, _ in carried], [chunk.tensor[0] for chunk in chunks]
     )
     for (start, _, update), tensor in zip(carried, after, strict=True):
         update(tensor - start)
-    return [Flow(tf.expand_dims(after[0], 1), tuple(operation.outputs[0].shape), 1)]
+    return [Chunk(tf.expand_dims(after[0], 1), tuple(operation.outputs[0].shape), 1)]
 
 
 def marked(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    if step.whole.marking.mark_of(operation).recurs:
+    if step.graph.markers.mark_of(operation).recurs:
         return _recurrence(step, operation, values)
     is_look_up = operation.inputs[0].dtype.is_integer
     return _apart(step, operation, values, [] if is_look_up else [-1])

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from attn_export.streaming.rules.pairs import combined
+from attn_export.streaming.full_graph import redo
+from attn_export.streaming.rules.scores import combined
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, constant_of
-from attn_export.streaming.whole import redo
+from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Static, Value, constant_of
 
 _KINDS = """
     Abs Acos Add AddN AddV2 Asin Atan Atan2 BiasAdd Cast Ceil ClipByValue Cos Cosh Div DivNoNan Elu Equal Erf
@@ -22,12 +22,12 @@ _KINDS = """
 """
 
 
-def _mask_axes(step: Step, value: Value, flow: Flow) -> set[int]:
-    """If a constant is a causal mask that gives the flow a second time axis: both, counted from the end."""
-    if not isinstance(value, Fixed) or value.constant is None:
+def _mask_axes(step: Step, value: Value, chunk: Chunk) -> set[int]:
+    """If a constant is a causal mask that gives the chunk a second time axis: both, counted from the end."""
+    if not isinstance(value, Static) or value.constant is None:
         return set()
     axes = [at - len(value.shape) for at, size in enumerate(value.shape) if size == step.length]
-    own, sizes = flow.axis - len(flow.shape), (1,) * len(value.shape) + flow.shape
+    own, sizes = chunk.axis - len(chunk.shape), (1,) * len(value.shape) + chunk.shape
     if len(axes) != 2 or own not in axes or any(sizes[at] != 1 for at in axes if at != own):
         return set()
     future = np.moveaxis(value.constant, axes, (0, 1))[np.triu_indices(step.length, 1)]
@@ -36,34 +36,34 @@ def _mask_axes(step: Step, value: Value, flow: Flow) -> set[int]:
 
 def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     shape = tuple(operation.outputs[0].shape)
-    flows = [value for value in values if isinstance(value, Flow)]
-    times = {flow.axis - len(flow.shape) for flow in flows}
-    times = times.union(*(_mask_axes(step, value, flow) for value in values for flow in flows[:1]))
-    squares = {tuple(at - one.heads.ndim for at in one.axes) for one in values if isinstance(one, Pairs)}
+    chunks = [value for value in values if isinstance(value, Chunk)]
+    times = {chunk.axis - len(chunk.shape) for chunk in chunks}
+    times = times.union(*(_mask_axes(step, value, chunk) for value in values for chunk in chunks[:1]))
+    squares = {tuple(at - one.heads.ndim for at in one.axes) for one in values if isinstance(one, Scores)}
     times = times.union(*squares)
-    if len(times) > 2 or len(squares) > 1 or len({(flow.inner, flow.lead) for flow in flows}) > 1:
+    if len(times) > 2 or len(squares) > 1 or len({(chunk.inner, chunk.lead) for chunk in chunks}) > 1:
         raise CannotStream(MIXES)
     if len(times) == 2:
         query, key = (at + len(shape) for at in next(iter(squares), sorted(times)))
         return [combined(step, lambda *parts: redo(operation, parts)[0], shape, values, (query, key))]
-    (time,), flow = times, flows[0]
+    (time,), chunk = times, chunks[0]
     inputs = [
-        step.beside(value, flow, time + len(old.shape))
+        step.beside(value, chunk, time + len(old.shape))
         for value, old in zip(values, operation.inputs, strict=True)
     ]
-    return [Flow(redo(operation, inputs)[0], shape, time + len(shape), flow.inner, flow.lead)]
+    return [Chunk(redo(operation, inputs)[0], shape, time + len(shape), chunk.inner, chunk.lead)]
 
 
 def band(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     """MatrixBandPart, as a mask on scores."""
     scores, rank = values[0], len(operation.inputs[0].shape)
-    if not isinstance(scores, Pairs) or scores.axes != (rank - 2, rank - 1) or scores.heads.shape[-2] > 1:
+    if not isinstance(scores, Scores) or scores.axes != (rank - 2, rank - 1) or scores.heads.shape[-2] > 1:
         raise CannotStream(MIXES)
     with tf.init_scope():
         keep = np.asarray(tf.linalg.band_part(tf.ones([step.length] * 2), *map(constant_of, values[1:])))
     return [
         combined(
-            step, tf.multiply, tuple(operation.outputs[0].shape), [scores, Fixed(None, keep)], scores.axes
+            step, tf.multiply, tuple(operation.outputs[0].shape), [scores, Static(None, keep)], scores.axes
         )
     ]
 

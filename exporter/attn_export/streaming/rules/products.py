@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.streaming.rules.pairs import without_lengths
+from attn_export.streaming.rules.scores import without_lengths
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import MIXES, CannotStream, Fixed, Flow, Pairs, Value, moved
+from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Static, Value, moved
 
 Labels = list[Any]
 
@@ -31,7 +31,7 @@ class _Factor:
 
     @property
     def time(self) -> Any:
-        return self.labels[self.value.axis] if isinstance(self.value, Flow) else None
+        return self.labels[self.value.axis] if isinstance(self.value, Chunk) else None
 
     def order(self, *runs: Labels) -> list[int]:
         named = [self.labels.index(label) for run in runs for label in run]
@@ -82,9 +82,9 @@ class _Product:
         shapes, order = (tuple(one.shape) for one in operation.inputs), _as_read(operation, result)
 
         def rank(factor: _Factor) -> int:  # scores, then queries, then keys, then what is fixed
-            if isinstance(factor.value, Flow):
+            if isinstance(factor.value, Chunk):
                 return [*order, factor.time].index(factor.time)
-            return -1 if isinstance(factor.value, Pairs) else len(order) + 1
+            return -1 if isinstance(factor.value, Scores) else len(order) + 1
 
         left, right = sorted(map(_Factor, values, terms, shapes), key=rank)
         self.step, self.left, self.right, self.result = step, left, right, result
@@ -98,16 +98,16 @@ class _Product:
         if set(self.summed) != set(right.sizes) - set(result):
             raise CannotStream("it has an einsum that sums an axis of one tensor only")
 
-    def _flow(self, matrices: Tensor, rows: Labels, time: Any) -> Flow:
+    def _chunk(self, matrices: Tensor, rows: Labels, time: Any) -> Chunk:
         def shaped(tensor: Tensor, labels: Labels) -> Tensor:
             return tf.reshape(tensor, [-1 if label == time else self.sizes.get(label, 1) for label in labels])
 
         made, wanted = [*self.batch, *rows, *self.columns], [one for one in self.result if one in self.sizes]
         if made != wanted:
             matrices = moved(shaped(matrices, made), [made.index(label) for label in wanted])
-        return Flow(shaped(matrices, self.result), self.shape, self.result.index(time))
+        return Chunk(shaped(matrices, self.result), self.shape, self.result.index(time))
 
-    def scores(self, queries: Flow, keys: Flow) -> Pairs:
+    def scores(self, queries: Chunk, keys: Chunk) -> Scores:
         step, query, key = self.step, self.left.time, self.right.time
         step.require_plain(keys)
         if query not in self.rows or self.columns != [key] or queries.inner > 1 or queries.lead:
@@ -125,12 +125,12 @@ class _Product:
             *sizes.values()
         )
         parts = tuple(tf.matmul(own, one, transpose_b=True) for one in both)
-        return Pairs(parts, heads, axes, math.prod(sizes[one] for one in rows))
+        return Scores(parts, heads, axes, math.prod(sizes[one] for one in rows))
 
-    def context(self, weights: Pairs, values: Value) -> Flow:
+    def context(self, weights: Scores, values: Value) -> Chunk:
         query, key = (self.left.labels[at] for at in weights.axes)
         if (
-            not isinstance(values, Flow)
+            not isinstance(values, Chunk)
             or self.summed != [key]
             or self.right.time != key
             or query not in self.rows
@@ -145,34 +145,34 @@ class _Product:
         both = self.step.cached(
             self.right.as_matrices(values.tensor, key, self.batch, self.summed, self.columns)
         )
-        return self._flow(tf.add(*map(tf.matmul, weights.parts, both)), rows, query)
+        return self._chunk(tf.add(*map(tf.matmul, weights.parts, both)), rows, query)
 
-    def by_position(self, flow: Flow, other: Value) -> Flow:
+    def by_position(self, chunk: Chunk, other: Value) -> Chunk:
         right, time, batch = self.right, self.left.time, self.batch
         # The other factor keeps the order of its axes where it can, as runtimes pack either.
         is_transposed = bool(self.summed) and list(right.sizes)[-1] in self.summed
         runs = (batch, self.columns, self.summed) if is_transposed else (batch, self.summed, self.columns)
-        if not isinstance(other, Fixed) or time in batch:
-            tensor = self.step.beside(other, flow, right.labels.index(time), stretched=True)
+        if not isinstance(other, Static) or time in batch:
+            tensor = self.step.beside(other, chunk, right.labels.index(time), stretched=True)
             matrices = right.as_matrices(tensor, time, *runs)
         elif batch or other.constant is None:
             matrices = self.step.fixed(other, lambda tensor: right.as_matrices(tensor, None, *runs))
         else:  # one constant matrix, which the converters make a fully connected layer of
             matrices = self.step.fixed(other, lambda tensor: right.as_matrices(tensor, None, *runs)[0, 0])
-        own = self.left.as_matrices(flow.tensor, time, batch, self.rows, self.summed)
-        result = self._flow(tf.matmul(own, matrices, transpose_b=is_transposed), self.rows, time)
-        return replace(result, inner=flow.inner, lead=flow.lead)
+        own = self.left.as_matrices(chunk.tensor, time, batch, self.rows, self.summed)
+        result = self._chunk(tf.matmul(own, matrices, transpose_b=is_transposed), self.rows, time)
+        return replace(result, inner=chunk.inner, lead=chunk.lead)
 
 
 def product(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     found = _Product(step, operation, values)
     left, right = found.left, found.right
-    if isinstance(left.value, Pairs):
+    if isinstance(left.value, Scores):
         return [found.context(left.value, right.value)]
-    assert isinstance(left.value, Flow)
+    assert isinstance(left.value, Chunk)
     if left.time in found.summed or right.time in found.summed:
         raise CannotStream(MIXES)
-    if isinstance(right.value, Flow) and right.time != left.time:
+    if isinstance(right.value, Chunk) and right.time != left.time:
         return [found.scores(left.value, right.value)]
     return [found.by_position(left.value, right.value)]
 

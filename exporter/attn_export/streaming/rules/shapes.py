@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from attn_export.streaming.rules.pairs import without_lengths
+from attn_export.streaming.rules.scores import without_lengths
 from attn_export.streaming.step import Step
 from attn_export.streaming.values import (
     CannotStream,
-    Fixed,
-    Flow,
-    Pairs,
+    Chunk,
+    Scores,
+    Static,
     Value,
     constant_of,
     located,
@@ -31,19 +31,19 @@ def _shape(operation: Any) -> tuple[int, ...]:
 
 
 def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int, ...]) -> Value:
-    if isinstance(value, Pairs):
+    if isinstance(value, Scores):
         (query, inner), (key, _) = (located(before, at, 1, step.length, shape) for at in value.axes)
         if inner > 1 or shape[key] != step.length:
             raise CannotStream("it merges an axis of its scores with another")
         return replace(
             value, heads=value.heads.reshape(without_lengths(step, shape, (query, key))), axes=(query, key)
         )
-    if not isinstance(value, Flow):
+    if not isinstance(value, Chunk):
         raise CannotStream("a shape in it depends on the input's values")
     if tuple(before) == shape:
         return replace(value, shape=shape)
     axis, inner = located(before, value.axis, value.inner, step.length + value.lead, shape)
-    return Flow(tf.reshape(value.tensor, opened(shape, axis)), shape, axis, inner, value.lead)
+    return Chunk(tf.reshape(value.tensor, opened(shape, axis)), shape, axis, inner, value.lead)
 
 
 def reshape(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -56,10 +56,10 @@ def unchanged(step: Step, operation: Any, values: Sequence[Value]) -> list[Value
 
 def transpose(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     value, order = values[0], [at % len(_shape(operation)) for at in constant_of(values[1])]
-    if isinstance(value, Pairs):
+    if isinstance(value, Scores):
         query, key = map(order.index, value.axes)
         return [replace(value, heads=value.heads.transpose(order), axes=(query, key))]
-    assert isinstance(value, Flow)
+    assert isinstance(value, Chunk)
     return [
         replace(
             value,
@@ -75,10 +75,10 @@ def repeat(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     shape, own = _shape(operation), tuple(operation.inputs[0].shape)
     before = (1,) * (len(shape) - len(own)) + own
     value, times = _reshaped(step, values[0], own, before), np.floor_divide(shape, before)
-    assert not isinstance(value, Fixed)
-    if (times[list(value.axes) if isinstance(value, Pairs) else [value.axis]] > 1).any():
+    assert not isinstance(value, Static)
+    if (times[list(value.axes) if isinstance(value, Scores) else [value.axis]] > 1).any():
         raise CannotStream("it repeats the sequence")
-    if isinstance(value, Pairs):
+    if isinstance(value, Scores):
         return [replace(value, heads=np.tile(value.heads, times))]
     tensor = value.tensor
     for axis in np.flatnonzero(times > 1):  # XNNPACK has no tiling
@@ -95,11 +95,11 @@ def _cut(
         slice(None) if one == range(size) else slice(one.start, None if one.stop < 0 else one.stop, one.step)
         for one, size in zip(ranges, before, strict=True)
     ]
-    if isinstance(value, Pairs):
+    if isinstance(value, Scores):
         if any(index[at] != slice(None) for at in value.axes):
             raise CannotStream("it takes some of the scores only")
         return _reshaped(step, replace(value, heads=value.heads[tuple(index)]), sizes, shape)
-    if not isinstance(value, Flow):
+    if not isinstance(value, Chunk):
         raise CannotStream("it picks positions by the input's values")
     along, lead = ranges[value.axis], value.lead
     if index[value.axis] != slice(None):
@@ -151,30 +151,32 @@ def split(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     return parts
 
 
-def _with_history(step: Step, flow: Flow, count: int, filler: float) -> Flow:
+def _with_history(step: Step, chunk: Chunk, count: int, filler: float) -> Chunk:
     """Padding in front of the whole sequence is, in a step, the positions before it."""
-    shape, axis, lead = list(flow.shape), flow.axis, flow.lead + count
-    if flow.lead > 0 or lead < 0 or shape[axis] != step.length + flow.lead:
+    shape, axis, lead = list(chunk.shape), chunk.axis, chunk.lead + count
+    if chunk.lead > 0 or lead < 0 or shape[axis] != step.length + chunk.lead:
         raise CannotStream(_SHIFTS)
     stored, update = step.carried(HISTORY, [*shape[:axis], count, *shape[axis + 1 :]])
-    joined = tf.concat([tf.cast(stored + filler if filler else stored, flow.tensor.dtype), flow.tensor], axis)
+    joined = tf.concat(
+        [tf.cast(stored + filler if filler else stored, chunk.tensor.dtype), chunk.tensor], axis
+    )
     after = tf.cast(joined[(slice(None),) * axis + (slice(1, None),)], tf.float32)
     update(after - filler if filler else after)
     shape[axis] += count
-    return Flow(joined[(slice(None),) * axis + (slice(lead + 1),)], tuple(shape), axis, lead=lead)
+    return Chunk(joined[(slice(None),) * axis + (slice(lead + 1),)], tuple(shape), axis, lead=lead)
 
 
 def pad(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    flow, margins = values[0], constant_of(values[1])
+    chunk, margins = values[0], constant_of(values[1])
     filler = constant_of(values[2]) if values[2:] else 0
-    if not isinstance(flow, Flow):
+    if not isinstance(chunk, Chunk):
         raise CannotStream("it pads its scores")
-    (front, back), margins[flow.axis] = margins[flow.axis], [0, 0]
+    (front, back), margins[chunk.axis] = margins[chunk.axis], [0, 0]
     if back:
         raise CannotStream("it pads the end of the sequence, where only the start may be padded")
-    flow = _with_history(step, flow, front, filler) if front else flow
-    tensor = tf.pad(flow.tensor, margins, constant_values=filler) if np.any(margins) else flow.tensor
-    return [replace(flow, tensor=tensor, shape=_shape(operation))]
+    chunk = _with_history(step, chunk, front, filler) if front else chunk
+    tensor = tf.pad(chunk.tensor, margins, constant_values=filler) if np.any(margins) else chunk.tensor
+    return [replace(chunk, tensor=tensor, shape=_shape(operation))]
 
 
 def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -182,27 +184,27 @@ def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     shape, is_pack = _shape(operation), operation.type == "Pack"
     axis = (operation.get_attr("axis") if is_pack else constant_of(values[-1])) % len(shape)
     parts = values if is_pack else values[:-1]
-    flows = [one for one in parts if isinstance(one, Flow)]
+    chunks = [one for one in parts if isinstance(one, Chunk)]
     if (
-        any(isinstance(one, Pairs) for one in parts)
-        or len({(one.axis, one.inner, one.lead) for one in flows}) > 1
+        any(isinstance(one, Scores) for one in parts)
+        or len({(one.axis, one.inner, one.lead) for one in chunks}) > 1
     ):
         raise CannotStream("it joins scores, or sequences that are not in step")
-    flow, front = flows[0], parts[0]
-    if not is_pack and axis == flow.axis:
+    chunk, front = chunks[0], parts[0]
+    if not is_pack and axis == chunk.axis:
         if (
             len(parts) != 2
-            or not isinstance(front, Fixed)
+            or not isinstance(front, Static)
             or front.constant is None
             or np.ptp(front.constant.astype(float))
         ):
             raise CannotStream("it joins other tokens to the sequence")
-        return [_with_history(step, flow, front.shape[axis], float(front.constant.flat[0]))]
-    tensors = [step.beside(one, flow, flow.axis, stretched=True) for one in parts]
-    time = flow.axis + (is_pack and axis <= flow.axis)
+        return [_with_history(step, chunk, front.shape[axis], float(front.constant.flat[0]))]
+    tensors = [step.beside(one, chunk, chunk.axis, stretched=True) for one in parts]
+    time = chunk.axis + (is_pack and axis <= chunk.axis)
     if is_pack:
         tensors = [tf.reshape(one, opened([*shape[:axis], 1, *shape[axis + 1 :]], time)) for one in tensors]
-    return [replace(flow, tensor=tf.concat(tensors, axis), shape=shape, axis=time)]
+    return [replace(chunk, tensor=tf.concat(tensors, axis), shape=shape, axis=time)]
 
 
 RULES = {

@@ -9,7 +9,7 @@ import numpy as np
 from attn_runtime.console import errors_as_exit_status
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import runtimes
-from attn_runtime.interpreters.calling import open_interpreter
+from attn_runtime.interpreters.backends import open_interpreter
 from attn_runtime.verify.measures import decibels, energy
 
 with errors_as_exit_status():

@@ -18,7 +18,7 @@ from attn_export.sources.hub.decoders.blocks import Decoder, DecoderBlock, Sizes
 from attn_export.sources.hub.decoders.rotary import angles_for
 from attn_export.sources.hub.decoders.writing import generation_of, prompts_of, unapplied_settings
 from attn_export.sources.hub.settings.tokenizer import definition_of
-from attn_export.sources.naming import stem_of
+from attn_export.sources.names import stem_of
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from attn_export.data.speech.recogniser import Recogniser
+from attn_export.data.recogniser import Recogniser
 from attn_export.model.original import Original, Tensor, Tensors
 from attn_export.options import Options
 from attn_export.sources.hub.blocks import Block, Family, Parts, norm
@@ -16,7 +16,7 @@ from attn_export.sources.hub.speech.decoder import Decoder
 from attn_export.sources.hub.speech.settings import GENERATION, audio_of, prompt_notes, task_of
 from attn_export.sources.hub.speech.timestamps import writes_timestamps
 from attn_export.sources.hub.speech.uncached import Uncached
-from attn_export.sources.naming import stem_of
+from attn_export.sources.names import stem_of
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks.speech.decoding import FEATURES, TOKENS

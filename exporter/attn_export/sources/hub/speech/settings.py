@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from attn_export.data.speech.features import speech_of
+from attn_export.data.spectrogram import speech_of
 from attn_export.sources.hub.blocks import Stem
 from attn_export.sources.hub.checkpoint import Checkpoint
 from attn_export.sources.hub.speech.languages import CODES

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from attn_export.data.speech.babble import likely_language, voice
+from attn_export.data.synthetic_speech import likely_language, voice
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.tasks.speech.decoding import TOKENS, Decoder, log_sum

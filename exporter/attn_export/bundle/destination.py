@@ -1,0 +1,90 @@
+"""Where a bundle goes, and what it may replace there."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from attn_export.bundle.provenance import Origin, has_source
+from attn_export.options import Options
+from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES, Bundle
+from attn_runtime.bundle.manifest import CHECKER_FILE, MANIFEST_FILE, REPORT_FILE, TOKENIZER_FILE
+from attn_runtime.errors import AttnError
+
+if TYPE_CHECKING:
+    from attn_export.model.original import Original
+
+WORKSPACE = ".attn-export-partial-"
+_REPORT_MARK = b'<p class="note">Exported by attn-export '
+_ALWAYS_THERE = ("lost+found",)  # on an empty file system
+
+
+def is_our_report(path: Path) -> bool:
+    return path.is_file() and _REPORT_MARK in path.read_bytes()
+
+
+def our_files(folder: Path) -> set[str]:
+    """The files in a folder that an export or `report` wrote. Any other is the user's."""
+    try:
+        with (folder / MANIFEST_FILE).open("rb") as file:
+            listed = set(json.loads(file.read(MAX_MANIFEST_BYTES))["files"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()
+    if CHECKER_FILE not in listed:
+        return set()
+    ours = {MANIFEST_FILE, *listed, *[REPORT_FILE] * is_our_report(folder / REPORT_FILE)}
+    return {path.name for path in folder.iterdir() if path.name in ours}
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    origin: Origin
+    is_named: bool  # by --out, which allows replacing another source's bundle
+
+    def _has_same_source(self) -> bool:
+        try:
+            return has_source(Bundle.open(self.path), self.origin)
+        except AttnError:  # a damaged manifest cannot say
+            return False
+
+    def require_free(self, names: Collection[str]) -> None:
+        """Refuse, unless files of these names can be written without losing anything of the user's."""
+        path = self.path
+        if Path.cwd().is_relative_to(path.resolve()):
+            raise AttnError(
+                f"--out is {path}, which holds the current folder. Name a folder for the bundle alone."
+            )
+        if not path.exists():
+            return
+        present = {one.name for one in path.iterdir()} if path.is_dir() else {path.name}
+        ours = our_files(path)
+        theirs = {name for name in present - ours if not name.startswith((WORKSPACE, *_ALWAYS_THERE))}
+        if theirs and not ours:
+            raise AttnError(
+                f"--out is {path}, which {'holds other files' if path.is_dir() else 'is a file'}; expected a "
+                "new folder, an empty one or an earlier bundle. Nothing was changed. "
+                f"Try {path.parent / (path.name + '-bundle')}."
+            )
+        if clashes := sorted(theirs.intersection(names)):
+            raise AttnError(
+                f"{path / clashes[0]} is not part of the bundle there, and the new one needs its name. "
+                "Nothing was changed. Move that file, or choose another --out."
+            )
+        if ours and not self.is_named and not self._has_same_source():
+            raise AttnError(
+                f"{path} holds the bundle of another source. Nothing was changed. "
+                f"Choose a new folder with --out, or replace that bundle with --out {path}."
+            )
+
+
+def destination_for(options: Options, origin: Origin, original: Original) -> Destination:
+    plain = re.sub(r"[^\w.-]+", "-", original.name).strip(".-") or "model"
+    path = Path(options.out or Path("models") / f"{plain}-{options.format}-{options.precision}")
+    destination = Destination(path, origin, bool(options.out))
+    destination.require_free([f"model.{options.format}", *[TOKENIZER_FILE] * bool(original.tokenizer)])
+    return destination

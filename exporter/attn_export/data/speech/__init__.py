@@ -1,1 +1,0 @@
-"""Samples for a speech recogniser: from recordings, or made up."""

@@ -1,1 +1,0 @@
-"""Files that hold tensors and no model."""

@@ -1,0 +1,123 @@
+"""The planned model, traced on one whole sequence, with its operations sorted by what they depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from attn_export.model.original import Tensor, Tensors
+from attn_export.model.patches import replaced
+from attn_export.model.tracing import LayerError, ancestors, inner_graphs, record
+from attn_export.quantize.plan import Plan
+from attn_export.sites.dialect import Dialect
+from attn_export.sites.survey import Survey
+from attn_export.streaming.layers import plain_calls
+from attn_export.streaming.markers import MARK, MarkerDialect
+from attn_runtime.arrays import Array
+
+_OF_SHAPE: dict[str, Any] = {
+    "Shape": lambda shape, dtype: np.array(shape, dtype),
+    "Size": lambda shape, dtype: np.array(np.prod(shape), dtype),
+    "Rank": lambda shape, dtype: np.array(len(shape), dtype),
+    "ZerosLike": np.zeros,
+    "OnesLike": np.ones,
+}
+
+
+def redo(operation: Any, inputs: Sequence[Any]) -> list[Tensor]:
+    """The same operation on other inputs, in the graph that is being traced."""
+    tensors = [
+        tf.convert_to_tensor(new, old.dtype) for new, old in zip(inputs, operation.inputs, strict=True)
+    ]
+    attributes = {name: value for name, value in operation.node_def.attr.items() if name[0] != "_"}
+    graph = tf.compat.v1.get_default_graph()
+    return list(graph.create_op(operation.type, tensors, attrs=attributes).outputs)
+
+
+class FullGraph:
+    """Operations are constant, `given` (they read only inputs that come whole), or `streamed`."""
+
+    def __init__(
+        self, survey: Survey, plan: Plan, dialect: Dialect, sequences: Collection[str], results: Iterable[str]
+    ) -> None:
+        original, self.markers = survey.original, MarkerDialect(dialect)
+        lowered = survey.lowered(plan, self.markers)
+
+        def forward(inputs: Tensors) -> Tensors:
+            self.markers.sequences = {inputs[name].op for name in sequences}
+            return lowered(inputs)
+
+        signature = replace(original.signature, batch=1)
+        with replaced(plain_calls(original.root, self.markers)):
+            self.recording = record(original.root, forward, signature, signature.graphs[-1])
+        self.inputs = self.recording.inputs
+        self.outputs = {name: self.recording.outputs[name] for name in results}
+
+        sources = [one.op for one in self.inputs.values()]
+        # Both are sets, in the graph's order.
+        self.streamed = dict.fromkeys(one for one in sources if one in self.markers.sequences)
+        self.given = dict.fromkeys(one for one in sources if one not in self.streamed)
+        needed = set(ancestors(self.outputs.values(), lambda tensor: tensor.op.type not in _OF_SHAPE))
+        needed -= set(sources)
+        constant = []
+        for operation in self.recording.graph.get_operations():
+            reads = [tensor.op for tensor in operation.inputs] if operation in needed else []
+            if operation.type in _OF_SHAPE and not operation.inputs[0].shape.is_fully_defined():
+                raise self.refusal(operation, "a shape in it depends on the input's values")
+            if any(one in self.streamed for one in reads):
+                self.streamed[operation] = None
+            elif any(one in self.given for one in reads):
+                self.given[operation] = None
+            elif operation in needed or operation.type in _OF_SHAPE:
+                constant.append(operation)
+        self.constants = self._evaluated(constant)
+
+    def refusal(self, operation: Any, reason: str) -> LayerError:
+        path = self.recording.owners.get(operation)
+        is_root = path is None or self.recording.layers[path] is next(iter(self.recording.layers.values()))
+        where = "the model's own code" if is_root and len(self.recording.layers) > 1 else f"layer {path!r}"
+        return LayerError(f"{where} cannot stream: {reason}. Change it, or export without --stream.")
+
+    def redo(self, operation: Any, inputs: Sequence[Any], dialect: Dialect) -> list[Tensor]:
+        if operation.type == MARK:
+            tensors = map(tf.convert_to_tensor, inputs)
+            return list(tf.nest.flatten(self.markers.mark_of(operation).run(dialect, *tensors)))
+        if operation.type == "ResourceGather":  # its table is a constant here, and no longer a variable
+            return [tf.gather(*inputs, batch_dims=operation.get_attr("batch_dims"))]
+        if inner_graphs(operation):
+            raise self.refusal(operation, "it has a loop, a condition or a tf.function of its own")
+        return redo(operation, inputs)
+
+    def _evaluated(self, operations: Sequence[Any]) -> dict[Any, Array]:
+        """The constants that other operations read, by `Tensor.ref()`."""
+        read = (tensor for operation in (*self.streamed, *self.given) for tensor in operation.inputs)
+        own = set(operations)
+        wanted = {tensor.ref() for tensor in (*read, *self.outputs.values()) if tensor.op in own}
+        captured = {inner.op: outer for outer, inner in self.recording.graph.captures}
+
+        def compute() -> list[Tensor]:
+            made: dict[Any, Tensor] = {}
+            for operation in operations:
+                if operation in captured:
+                    outputs = [captured[operation]]
+                elif operation.type in _OF_SHAPE:
+                    shape, dtype = operation.inputs[0].shape, operation.outputs[0].dtype.as_numpy_dtype
+                    outputs = [_OF_SHAPE[operation.type](shape.as_list(), dtype)]
+                elif operation.type == "ResourceGather":
+                    outputs = redo(operation, [made[one.ref()] for one in operation.inputs])
+                else:
+                    outputs = self.redo(operation, [made[one.ref()] for one in operation.inputs], Dialect())
+                made |= {old.ref(): new for old, new in zip(operation.outputs, outputs, strict=False)}
+            return [_value(made[one]) for one in wanted]
+
+        values = tf.function(compute, autograph=False)()
+        return {one: np.asarray(value) for one, value in zip(wanted, values, strict=True)}
+
+
+def _value(tensor: Tensor) -> Tensor:
+    is_variable = tf.is_tensor(tensor) and tensor.dtype == tf.resource
+    return tf.raw_ops.ReadVariableOp(resource=tensor, dtype=tf.float32) if is_variable else tensor

@@ -1,0 +1,116 @@
+"""Trace the planned model with its planned operations left as marks, so that a step can redo them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from attn_export.model import scores
+from attn_export.model.original import Tensor
+from attn_export.model.tracing import ancestors
+from attn_export.quantize.plan import Norm, Projection, Stored, Window
+from attn_export.sites.dialect import Dialect, Operand, Step, windows_of
+
+MARK = "PyFuncStateless"  # TensorFlow infers nothing about it, and its `token` can hold a number
+
+
+@dataclass(frozen=True)
+class Mark:
+    run: Callable[..., Any]  # (a dialect, *inputs) -> its outputs, for inputs of any length
+    recurs: int = 0  # for a recurrence, how many of its inputs are sequences; `run` is then one step
+
+
+class MarkerDialect(Dialect):
+    def __init__(self, target: Dialect) -> None:
+        self.padding_score, self.future_score = target.padding_score, target.future_score
+        self.native = target.native
+        self.marks: list[Mark] = []
+        self.sequences: Collection[Any] = ()  # the operations that stand for the streamed inputs
+
+    def mark_of(self, operation: Any) -> Mark:
+        return self.marks[int(operation.get_attr("token"))]
+
+    def _marked(self, mark: Mark, inputs: Sequence[Tensor], *shapes: Any) -> list[Tensor]:
+        self.marks.append(mark)
+        token, types = str(len(self.marks) - 1), [tf.float32] * len(shapes)
+        outputs = tf.raw_ops.PyFuncStateless(input=inputs, token=token, Tout=types)
+        for output, shape in zip(outputs, shapes, strict=True):
+            output.set_shape(shape)
+        return list(outputs)
+
+    def _deferred(self, method: str, x: Tensor, shape: Any, *settings: Any) -> Tensor:
+        return self._marked(Mark(lambda dialect, x: getattr(dialect, method)(x, *settings)), [x], shape)[0]
+
+    def _is_streamed(self, *tensors: Tensor) -> bool:
+        return any(operation in self.sequences for operation in ancestors(tensors))
+
+    def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
+        shape = [*x.shape[:-1], len(projection.bias)]
+        return self._deferred("project", x if keep is None else x * keep, shape, projection)
+
+    def look_up(self, ids: Tensor, table: Stored) -> Tensor:
+        return self._deferred("look_up", ids, [*ids.shape, len(table.values)], table)
+
+    def look_up_tied(self, ids: Tensor, projection: Projection, width: int) -> Tensor:
+        return self._deferred("look_up_tied", ids, [*ids.shape, width], projection, width)
+
+    def normalize(self, x: Tensor, norm: Norm, epsilon: float) -> Tensor:
+        return self._deferred("normalize", x, x.shape, norm, epsilon)
+
+    def gelu(self, x: Tensor, is_tanh: bool, exact: bool) -> Tensor:
+        return self._deferred("gelu", x, x.shape, is_tanh, exact)
+
+    def convolve(self, x: Tensor, projection: Projection, window: Window) -> Tensor:
+        windows = windows_of(x, window)
+        shape = [*windows.shape[:-1], len(projection.bias)]
+        if self._is_streamed(x):
+            return self._deferred("multiply", windows, shape, projection)
+        return self._deferred("convolve", x, shape, projection, window)
+
+    def attend(
+        self, operands: Sequence[Operand], heads: int, mask: scores.Mask, whole: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Attention to an input that is given whole keeps the format's own fast form."""
+        tensors = [operand.x for operand in operands]
+        masks = (mask.keys, mask.pairs, *(operand.keep for operand in operands))
+        if whole or any(one is not None for one in masks) or self._is_streamed(*tensors):
+            return super().attend(operands, heads, mask, whole=True)
+
+        def run(dialect: Dialect, *given: Tensor) -> Any:
+            own = [replace(operand, x=x) for operand, x in zip(operands, given, strict=True)]
+            return dialect.attend(own, heads, mask, whole)[::2]
+
+        (batch, queries, _), keys, width = tensors[0].shape, tensors[-1].shape[1], operands[-1].widths[-1]
+        shapes = [batch, queries, width], [batch, heads, keys, width // heads]
+        context, value = self._marked(Mark(run), tensors, *shapes)
+        return context, None, value
+
+    def mean_value(self, value: Tensor) -> Tensor:
+        """It would take in the future, so a stream refuses the padding that asks for it."""
+        return (
+            tf.zeros([*value.shape[:2], value.shape[3]])
+            if self._is_streamed(value)
+            else super().mean_value(value)
+        )
+
+    def recur(
+        self, step: Step, by_step: Sequence[Tensor], start: Sequence[Tensor], weights: int
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        steps, batch = by_step[0].shape[:2]
+        shapes = [batch, steps, math.prod(start[0].shape[1:])], *(one.shape for one in start)
+        if self._is_streamed(*by_step):
+            mark = Mark(step, recurs=len(by_step))
+        else:
+            mark = Mark(partial(_whole_recurrence, step, len(by_step), weights))
+        outputs, *last = self._marked(mark, [*by_step, *start], *shapes)
+        return outputs, last
+
+
+def _whole_recurrence(step: Step, count: int, weights: int, dialect: Dialect, *inputs: Tensor) -> Any:
+    outputs, last = dialect.recur(step, inputs[:count], inputs[count:], weights)
+    return [outputs, *last]
