@@ -124,6 +124,10 @@ _WHISPER = {
 }
 _NAMED = {"tokenizer_class": "LlamaTokenizer"}
 _ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
+_GEMMA = {
+    "tokenizer_class": "GemmaTokenizer",
+    **dict.fromkeys(("unk_token", "pad_token", "mask_token"), "<unk>"),
+}
 _NEW = {str(len(_PIECES)): {"content": "newcat", "normalized": False, "special": False}}
 
 # Name -> the model's type, its files, and its tokenizer_config.json.
@@ -139,6 +143,8 @@ WRITING_TOKENIZERS = {
     "llama with a new word": ("llama", _LLAMA, _NAMED | {"added_tokens_decoder": _NEW}),
     "llama with no class": ("llama", _LLAMA, _ENDS),
     "mistral": ("mistral", _LLAMA, _NAMED | _ENDS),
+    "qwen3": ("qwen3", _GPT2, {"tokenizer_class": "Qwen2Tokenizer", "unk_token": None}),
+    "gemma3": ("gemma3_text", _LLAMA, _GEMMA | _ENDS | {"chat_template": TEMPLATE}),
 }
 
 CHATML = (
@@ -201,11 +207,11 @@ def recorded_decoders():
 
 
 def decoder(folder, name, **config):
-    """gpt2 and llama have tokenizers."""
+    """gpt2, llama, qwen3 and gemma3 have tokenizers."""
     description = recorded_decoders()["checkpoints"][name]
     description["files"]["config.json"] |= config
     return with_tokenizer(write_checkpoint(folder / name, description), name)
 
 
 def with_tokenizer(folder, name):
-    return write_tokenizer(folder, name) if name in ("gpt2", "llama") else folder
+    return write_tokenizer(folder, name) if name in ("gpt2", "llama", "qwen3", "gemma3") else folder

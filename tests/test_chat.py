@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import attn_runtime
-from attn_export.sources.hub.checkpoint import opened
-from attn_export.sources.hub.decoders.writing import prompts_of
+from attn_export.sources.hub.registry import opened
+from attn_export.sources.hub.settings.generation import prompts_of
 from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.tasks.generation.chat import Chat

@@ -33,7 +33,18 @@ def test_each_family_matches_transformers(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["bert-labels", "bert-max", "bert-tokens", "roberta", "mpnet-labels", "vit", "dinov2", "whisper"]
+    "name",
+    [
+        "bert-labels",
+        "bert-max",
+        "bert-tokens",
+        "roberta",
+        "mpnet-labels",
+        "modernbert-reranker",
+        "vit",
+        "dinov2",
+        "whisper",
+    ],
 )
 @pytest.mark.slow
 def test_each_kind_of_model_converts(deploy, tmp_path, format, name):

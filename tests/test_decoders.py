@@ -12,7 +12,7 @@ import attn_runtime
 from attn_export.options import Options
 from attn_export.planning.planner import draft_plan, recipes_for
 from attn_export.sites.survey import take_survey
-from attn_export.sources.hub.checkpoint import opened
+from attn_export.sources.hub.registry import opened
 from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
@@ -46,7 +46,7 @@ def agreement(name, run):
 def test_each_family_matches_transformers(tmp_path, name):
     original = original_of(decoder(tmp_path, name))
     assert agreement(name, original.expected) > 100
-    assert original.signature.lengths == ((24,) if name == "mistral" else (48,))  # its sliding window
+    assert original.signature.lengths == (48,)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("llama-3", "rope_type"), ("llama-biased", "type")])

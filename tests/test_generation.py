@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import attn_export
 import attn_runtime
 from attn_export.boards.guest import guest_python
 from attn_export.options import Options
-from attn_export.sources.hub.checkpoint import opened
+from attn_export.sources.hub.registry import opened
 from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
@@ -25,7 +26,7 @@ from attn_runtime.tasks.generation.stopping import Stops
 from attn_runtime.tasks.generation.writing import Writing
 from attn_runtime.tasks.tokenizer import Tokenizer
 from tests.checkpoints import sentences, write_json
-from tests.conftest import OLD_PYTHON, ROOT, assert_refused, needs_old_python, run, runtime_cli
+from tests.conftest import FORMATS, OLD_PYTHON, ROOT, assert_refused, needs_old_python, run, runtime_cli
 from tests.decoders import (
     CHATS,
     PROMPTS,
@@ -197,8 +198,10 @@ def test_greedy_tokens_are_those_of_transformers(bundles, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "format"), [("llama", "onnx"), ("gpt2", "tflite")])
-def test_the_same_in_the_other_format(deploy, tmp_path, name, format):
+@pytest.mark.parametrize(
+    ("name", "format"), [("llama", "onnx"), ("gpt2", "tflite"), *product(("qwen3", "gemma3"), FORMATS)]
+)
+def test_the_same_in_other_formats_and_families(deploy, tmp_path, name, format):
     require_tokens_of_transformers(deploy(decoder(tmp_path, name), format=format), name)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import attn_runtime
-from attn_export.sources.hub.checkpoint import opened
+from attn_export.sources.hub.registry import opened
 from attn_export.sources.hub.settings.tokenizer import definition_of, gives_segments
 from attn_runtime import AttnError
 from attn_runtime.bundle.task import Text

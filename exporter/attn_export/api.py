@@ -18,6 +18,7 @@ from attn_export.options import (
     require_scores_fit,
 )
 from attn_export.progress import Progress
+from attn_export.sources.hub import registry
 from attn_export.sources.names import kind_of
 from attn_runtime.errors import AttnError
 
@@ -58,7 +59,8 @@ def export(
     chosen = Options(
         **{name: value for name, value in locals().items() if name not in ("source", "column", "progress")}
     )
-    is_standard = kind_of(source) == "standard"
+    kind = kind_of(source)
+    is_standard = kind == "standard"
     if is_standard:
         require_divisible(chosen.d_model or STANDARD_WIDTH, chosen.heads or STANDARD_HEADS)
     if chosen.lengths:
@@ -69,6 +71,9 @@ def export(
     data = None if chosen.calibration is None else open_data(chosen.calibration, column)
     reporter = Progress(progress)
     reporter.say("Reading the source")
+    if kind in ("folder", "hub"):
+        with registry.opened(str(source)) as checkpoint:
+            registry.describe(checkpoint, is_whole=chosen.layer is None)  # so that a refusal is quick
     from attn_export import pipeline  # imports TensorFlow, which takes seconds
 
     return pipeline.run(source, chosen, data, reporter)

@@ -60,6 +60,21 @@ def pooling(mode, *more):
     return {"modules.json": modules, "1_Pooling/config.json": {f"pooling_mode_{mode}": True}}
 
 
+# The keys of answerdotai/ModernBERT-base, as transformers 4 wrote them.
+MODERN = TEXT | {"num_hidden_layers": 3, "local_attention": 6, "global_attn_every_n_layers": 2}
+MODERN |= {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
+PUBLISHED_MODERN = MODERN | {
+    "model_type": "modernbert", "architectures": ["ModernBertForMaskedLM"], "attention_bias": False,
+    "attention_dropout": 0.0, "classifier_activation": "gelu", "classifier_bias": False,
+    "classifier_dropout": 0.0, "classifier_pooling": "mean", "decoder_bias": True,
+    "deterministic_flash_attn": False, "embedding_dropout": 0.0, "global_rope_theta": 1600.0,
+    "gradient_checkpointing": False, "hidden_activation": "gelu", "initializer_cutoff_factor": 2.0,
+    "initializer_range": 0.02, "layer_norm_eps": 1e-05, "local_rope_theta": 100.0, "mlp_bias": False,
+    "mlp_dropout": 0.0, "norm_bias": False, "norm_eps": 1e-05, "position_embedding_type": "absolute",
+    "reference_compile": None, "sparse_pred_ignore_index": -100, "sparse_prediction": False,
+    "tie_word_embeddings": True, "torch_dtype": "float32",
+}  # fmt: skip
+MODERN_BIASES = dict.fromkeys(("attention_bias", "classifier_bias", "mlp_bias", "norm_bias"), True)
 TINY = {
     "bert": (hf.BertModel, TEXT | {"hidden_act": "gelu_new"}, {}),
     "bert-mean": (hf.BertModel, TEXT, pooling("mean_tokens", "Normalize")),
@@ -88,6 +103,16 @@ TINY = {
         IMAGE | {"mlp_ratio": 2},
         {"preprocessor_config.json": {"crop_size": [16, 34]}},
     ),
+    "modernbert-mean": (hf.ModernBertForMaskedLM, PUBLISHED_MODERN, pooling("mean_tokens", "Normalize")),
+    "modernbert-reranker": (
+        hf.ModernBertForSequenceClassification,
+        PUBLISHED_MODERN
+        | {"architectures": ["ModernBertForSequenceClassification"], "id2label": {0: "score"}},
+        {},
+    ),
+    "modernbert-labels": (hf.ModernBertForSequenceClassification, MODERN | LABELS | MODERN_BIASES, {}),
+    "modernbert-tokens": (hf.ModernBertForTokenClassification, MODERN | LABELS, {}),
+    "modernbert-spans": (hf.ModernBertForQuestionAnswering, MODERN, {}),
 }
 IMAGE_SIZES = {"dinov2": (32, 32), "vit-wide": (16, 26), "dinov2-wide": (16, 34)}
 GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 48, "vocab_size": 272}
@@ -95,6 +120,26 @@ LLAMA = SIZES | {"vocab_size": 320, "intermediate_size": 96, "max_position_embed
 GROUPED = LLAMA | {"num_key_value_heads": 2}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# The keys of Qwen/Qwen3-0.6B and of google/gemma-3-1b-it, as transformers 4 wrote them.
+PUBLISHED = {
+    "attention_bias": False, "attention_dropout": 0.0, "head_dim": 32, "initializer_range": 0.02,
+    "rms_norm_eps": 1e-06, "rope_scaling": None, "rope_theta": 1000, "torch_dtype": "float32",
+    "use_cache": True,
+}  # fmt: skip
+QWEN_3 = GROUPED | PUBLISHED | {
+    "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "bos_token_id": 264, "eos_token_id": 264,
+    "hidden_act": "silu", "max_window_layers": 2, "sliding_window": None, "tie_word_embeddings": True,
+    "use_sliding_window": False,
+}  # fmt: skip
+GEMMA = LLAMA | {"num_hidden_layers": 3, "sliding_window": 8, "sliding_window_pattern": 2, "head_dim": 32}
+GEMMA_3 = GEMMA | PUBLISHED | {
+    "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "attn_logit_softcapping": None,
+    "bos_token_id": 1, "cache_implementation": "hybrid", "eos_token_id": [2, 7],
+    "final_logit_softcapping": None,
+    "hidden_activation": "gelu_pytorch_tanh", "num_key_value_heads": 1, "pad_token_id": 0,
+    "query_pre_attn_scalar": 24, "rope_local_base_freq": 100,
+    "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+}  # fmt: skip
 DECODERS = {
     "gpt2": (hf.GPT2LMHeadModel, GPT2 | {"bos_token_id": 264, "eos_token_id": 264}),
     "gpt2-untied": (
@@ -115,8 +160,15 @@ DECODERS = {
         }
         | {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}},
     ),
-    "mistral": (hf.MistralForCausalLM, LLAMA | {"num_key_value_heads": 1, "sliding_window": 24}),
+    "mistral": (hf.MistralForCausalLM, LLAMA | {"num_key_value_heads": 1, "sliding_window": 10}),
     "qwen2": (hf.Qwen2ForCausalLM, GROUPED | {"tie_word_embeddings": True}),
+    "qwen3": (hf.Qwen3ForCausalLM, QWEN_3),
+    "qwen3-biased": (hf.Qwen3ForCausalLM, GROUPED | {"head_dim": 8, "attention_bias": True}),
+    "gemma3": (hf.Gemma3ForCausalLM, GEMMA_3),
+    "gemma3-capped": (
+        hf.Gemma3ForCausalLM,
+        GEMMA | {"num_key_value_heads": 2, "query_pre_attn_scalar": 32, "final_logit_softcapping": 3.0},
+    ),
 }
 REAL_DECODERS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 REAL = {
@@ -124,6 +176,7 @@ REAL = {
     "dslim/bert-base-NER": hf.AutoModelForTokenClassification,
     "google-bert/bert-base-uncased": hf.AutoModel,
     "FacebookAI/roberta-base": hf.AutoModel,
+    "answerdotai/ModernBERT-base": hf.AutoModel,
     "FacebookAI/xlm-roberta-base": hf.AutoModel,
     "cross-encoder/ms-marco-MiniLM-L6-v2": hf.AutoModelForSequenceClassification,
     "distilbert/distilbert-base-cased-distilled-squad": hf.AutoModelForQuestionAnswering,
@@ -148,6 +201,7 @@ def inputs_for(config, size):
 
 def outputs_of(model, inputs):
     encoder = model.encoder if model.config.model_type == "whisper" else model
+    encoder = model.base_model if isinstance(model, hf.ModernBertForMaskedLM) else encoder
     result = encoder.eval()(**{name: torch.tensor(array) for name, array in inputs.items()})
     if "start_logits" in result:
         return {"logits": torch.stack([result.start_logits, result.end_logits], -1).numpy()}
@@ -158,7 +212,7 @@ def outputs_of(model, inputs):
 
 
 def pooled(name, hidden, mask):
-    if name == "bert-mean":
+    if name.endswith("-mean"):
         mean = (hidden * mask[..., None]).sum(1)
         return mean / np.linalg.norm(mean, axis=1, keepdims=True)
     return hidden[:, 0] if name == "bert-cls" else np.where(mask[..., None], hidden, -np.inf).max(1)
@@ -170,7 +224,10 @@ def record_tiny(scratch):
         kind(kind.config_class(**config)).save_pretrained(scratch / name)
         shapes = {key: array.shape for key, array in load_file(scratch / name / "model.safetensors").items()}
         saved = json.loads((scratch / name / "config.json").read_text())
-        descriptions[name] = {"files": {"config.json": saved} | files, "tensors": shapes}
+        descriptions[name] = {
+            "files": {"config.json": config if "model_type" in config else saved} | files,
+            "tensors": shapes,
+        }
         model = kind.from_pretrained(write_checkpoint(scratch / name, descriptions[name]))
         inputs = inputs_for(model.config, IMAGE_SIZES.get(name, (24, 24)))
         if name in ("bert-labels", "bert-reranker", "bert-spans"):
@@ -274,6 +331,8 @@ def record_decoders(scratch):
             file: json.loads((folder / file).read_text())
             for file in ("config.json", "generation_config.json")
         }
+        if "model_type" in config:
+            files["config.json"] = config
         recorded["checkpoints"][name] = {"files": files, "tensors": shapes}
         model = kind.from_pretrained(write_checkpoint(folder, recorded["checkpoints"][name])).eval()
         ids = np.random.RandomState(0).randint(0, config["vocab_size"], (1, 24))

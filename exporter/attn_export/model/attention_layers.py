@@ -1,4 +1,4 @@
-"""The three kinds of Keras attention layer: how to read their weights and their calls."""
+"""How to read the weights and the calls of an attention layer: ours, Keras's own, or a user's."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from attn_export.model.attention import SUBLAYERS, AttentionLayer
 from attn_export.model.keras_private import (
     attention_axes,
     computes_as,
@@ -22,9 +23,10 @@ from attn_export.model.keras_private import (
     zeroes_masked_weights,
 )
 from attn_export.model.original import Tensor
-from attn_export.model.scores import Mask
-from attn_export.model.self_attention import SUBLAYERS, SelfAttention
-from attn_export.quantize.weights import Attention, Linear
+from attn_export.model.positions import Positions
+from attn_export.model.scores import HeadLayout, Mask
+from attn_export.model.self_attention import SelfAttention
+from attn_export.quantize.weights import Attention, Linear, Scoring
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.verify.measures import decibels, energy
 
@@ -44,6 +46,7 @@ class Call:
     # What a padded query, or one that sees no key, gets. "cleared": padding is read and written as
     # zeros. "uniform": equal weights on all keys. "zero": no weights. None: nothing reads the result.
     blind_rows: str | None = None
+    layout: HeadLayout | None = None  # None for plain heads
 
 
 Binder = Callable[..., Call | None]  # a layer's arguments -> the call, or None if we cannot rewrite it
@@ -65,7 +68,9 @@ def read_weights(layer: Any, heads: int | None = None) -> Attention:
     if heads is None:
         raise AttnError(f"layer {layer.name!r} has no num_heads attribute. Give the count with --heads.")
     denses = tuple(getattr(layer, name) for name in SUBLAYERS)
-    return Attention(heads, *(Linear.of(dense.kernel, dense.bias) for dense in denses))
+    query, key, value, output = (Linear.of(dense.kernel, dense.bias) for dense in denses)
+    scoring = layer.scoring if isinstance(layer, AttentionLayer) else Scoring()
+    return Attention(heads, query, key, value, output, scoring=scoring)
 
 
 def call_alone(layer: Any, x: Tensor, mask: Tensor | None = None, causal: bool = False) -> tuple[Tensor, ...]:
@@ -117,12 +122,20 @@ def _floats(mask: Tensor | None) -> Tensor | None:
 def _bind_ours(layer: SelfAttention) -> Binder:
     def bind(x: Tensor, mask: Tensor | None = None) -> Call:
         keep = None if mask is None else tf.cast(mask, tf.float32)
-        blind_rows = "cleared" if layer.clears_padding else None
-        if layer.first_query_only and not layer.clears_padding and not layer.causal:
-            return Call({"q": x[:, :1], "k": x, "v": x}, lambda *both: both, Mask(keep))
         return Call(
-            dict.fromkeys("qkv", x), lambda *both: both, Mask(keep, None, layer.causal), keep, blind_rows
+            dict.fromkeys("qkv", x), lambda *both: both, Mask(keep, None, layer.causal), keep, "cleared"
         )
+
+    return bind
+
+
+def _bind_checkpoints(layer: AttentionLayer) -> Binder:
+    def bind(x: Tensor, positions: Positions, source: Tensor | None = None) -> Call:
+        inputs = dict.fromkeys("kv", x if source is None else source)
+        mask, layout = layer.mask_of(positions), layer.layout(positions)
+        if layer.first_query_only and not layout.encode:
+            return Call({"q": x[:, :1]} | inputs, lambda *both: both, mask, layout=layout)
+        return Call({"q": x} | inputs, lambda *both: both, mask, positions.keep, layout=layout)
 
     return bind
 
@@ -219,6 +232,8 @@ def binder(layer: Any, length: int) -> Binder | None:
     """How to read this layer's calls; None unless its maths is known or shown to be standard."""
     if is_ours(layer):
         return _bind_ours(layer)
+    if type(layer) is AttentionLayer:
+        return _bind_checkpoints(layer)
     if isinstance(layer, MultiHeadAttention):
         return _bind_stock(layer) if is_stock(layer) else None
     if not any(isinstance(getattr(layer, name, None), int) for name in _HEAD_ATTRIBUTES):

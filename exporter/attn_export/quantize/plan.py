@@ -80,17 +80,24 @@ class Projection:
 
 @dataclass(frozen=True)
 class Heads:
-    """How an attention layer's projections belong together. 1/sqrt(depth) is already in Q."""
+    """How an attention layer's projections belong together. The scores' scale is already in Q."""
 
     count: int
+    key_count: int
     inputs: Mapping[str, str]  # "qkv" (or "q" and "kv", ...) -> the projection that makes those
     widths: Mapping[str, int]  # of "q", "k" and "v"
     output: str
     zero_context: Array  # the context that stands for all zeros, for rows that attend to nothing
+    is_bilinear: bool  # nothing comes between the projections of Q and K and their product
 
     @property
     def names(self) -> tuple[str, ...]:
         return (*self.inputs.values(), self.output)
+
+    def by_query_head(self, shared: Array) -> Array:
+        """Repeat an array whose first axis runs through the key heads, to run through the query heads."""
+        by_head = shared.reshape(self.key_count, -1).repeat(self.count // self.key_count, 0)
+        return by_head.reshape(-1, *shared.shape[1:])
 
     def places(self) -> Iterator[tuple[str, str, slice]]:
         """For each of "q", "k" and "v": its projection's name, and its columns there."""

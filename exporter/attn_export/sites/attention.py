@@ -26,7 +26,6 @@ OUTPUT = "out"
 
 @dataclass(frozen=True)
 class AttentionSite(Site):
-    weights: Attention
     bind: Binder
     groups: tuple[str, ...]  # which of q, k and v share an input: ("qkv",), ("q", "kv"), ...
     returns_weights: bool  # something reads the attention weights, so they must exist whole
@@ -48,7 +47,12 @@ class AttentionSite(Site):
         # Neighbours among q, k and v share one projection if every call gives them the same tensor.
         runs = groupby("qkv", key=lambda letter: [id(tensors[letter]) for tensors in inputs])
         groups = tuple("".join(letters) for _, letters in runs)
-        return cls(path, layer, attention_layers.read_weights(layer), bind, groups, read)
+        return cls(path, layer, bind, groups, read)
+
+    @property
+    def weights(self) -> Attention:
+        """Read when needed, as a copy that stayed would double their memory."""
+        return attention_layers.read_weights(self.layer)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -63,21 +67,19 @@ class AttentionSite(Site):
         with use.first_input.graph.as_default():
             call = self.call_of(*use.args, **use.kwargs)
         # Queries that attend to another sequence never see each other.
-        return (
-            call.mask.causal
-            or self.groups != ("qkv",)
-            or any(one is not None for one in (call.mask.keys, call.mask.pairs, call.real_queries))
-        )
+        is_masked = call.mask.causal or bool(call.mask.tensors) or call.real_queries is not None
+        return is_masked or self.groups != ("qkv",)
 
     def reads(self, use: Use) -> Iterator[Read]:
+        weights = self.weights
         with use.first_input.graph.as_default():
-            given, parts = self.call_of(*use.args, **use.kwargs).inputs, self.weights.parts
+            given = self.call_of(*use.args, **use.kwargs).inputs
         for group, name in zip(self.groups, self.names, strict=False):
             x = given[group[0]]
             yield Read(
                 name,
                 x,
-                math.prod(x.shape) * sum(parts[letter].outputs for letter in group),
+                math.prod(x.shape) * sum(weights.parts[letter].outputs for letter in group),
                 is_one_token=x.shape[1] == 1,
             )
         # The context is a weighted sum of the values, so it is in their units.
@@ -85,7 +87,7 @@ class AttentionSite(Site):
         yield Read(
             self.names[-1],
             given["v"],
-            tokens * self.weights.output.kernel.size,
+            tokens * weights.output.kernel.size,
             False,
             given["q"].shape[1] == 1,
         )
@@ -113,7 +115,8 @@ class AttentionSite(Site):
         observer.add(self.names[-1], real_rows(context, real_queries))
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
-        weights, scale = self.weights, np.float32(self.weights.depth**-0.5)
+        weights = self.weights
+        scale = np.float32(weights.scoring.query_scale(weights.depth))
         parts = weights.parts | {"q": Linear(weights.query.kernel * scale, weights.query.bias * scale)}
         *inputs, output = self.names
         projections = {
@@ -122,10 +125,12 @@ class AttentionSite(Site):
         }
         heads = Heads(
             weights.heads,
+            weights.key_heads,
             dict(zip(self.groups, inputs, strict=True)),
             {letter: linear.outputs for letter, linear in parts.items()},
             output,
-            np.zeros(weights.value.outputs, np.float32),
+            np.zeros(weights.output.inputs, np.float32),
+            weights.scoring.is_bilinear,
         )
         return Plan(projections | {output: Projection.of(output, weights.output, seen)}, {self.path: heads})
 
@@ -144,7 +149,8 @@ class AttentionSite(Site):
             )
             for group, name in heads.inputs.items()
         ]
-        context, weights, value = dialect.attend(operands, heads.count, mask, whole)
+        layout = call.layout or scores.HeadLayout(heads.count, heads.key_count)
+        context, weights, value = dialect.attend(operands, layout, mask, whole)
         if call.blind_rows in ("uniform", "zero"):
             call, weights = replace(call, mask=mask), weights if whole else None
             context, weights = self._fill_blind_rows(plan, dialect, call, context, weights, value)
@@ -178,11 +184,11 @@ class AttentionSite(Site):
 
     def reference(self, call: Call, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The joined context and the attention weights, in float, from the unchanged weights."""
-        query, key, value = (
-            scores.split_heads(
-                tf.tensordot(inputs[letter], linear.kernel, 1) + linear.bias, self.weights.heads
-            )
-            for letter, linear in self.weights.parts.items()
-        )
-        context, weights = scores.attend(query * self.weights.depth**-0.5, key, value, call.mask, whole=True)
-        return scores.join_heads(context), weights
+        weights = self.weights
+        layout = call.layout or scores.HeadLayout(weights.heads, weights.key_heads)
+        parts = [
+            tf.tensordot(inputs[one], linear.kernel, 1) + linear.bias for one, linear in weights.parts.items()
+        ]
+        parts[0] *= weights.scoring.query_scale(weights.depth)
+        query, key, value = layout.split((part, part.shape[-1:]) for part in parts)
+        return scores.attend(query, key, value, call.mask, whole=True)

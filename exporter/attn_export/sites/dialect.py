@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from attn_export.model import scores
 from attn_export.model.original import Tensor
-from attn_export.model.self_attention import FUTURE_SCORE, PADDING_SCORE
 from attn_export.quantize.matrices import rotation
 from attn_export.quantize.plan import Norm, Projection, Stored, Window
 from attn_runtime.arrays import Array
@@ -50,7 +49,7 @@ def windows_of(x: Tensor, window: Window) -> Tensor:
 class Dialect:
     """Computes in float what the integer kernels compute, to predict their error."""
 
-    padding_score, future_score = PADDING_SCORE, FUTURE_SCORE  # what masks add to scores
+    padding_score, future_score = scores.PADDING_SCORE, scores.FUTURE_SCORE  # what masks add to scores
     native: frozenset[str] = frozenset()  # operators that the format has, which need no decomposition
 
     def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
@@ -82,19 +81,13 @@ class Dialect:
         return tf.tensordot(x, projection.weights.dequantized(), 1) + projection.bias
 
     def attend(
-        self, operands: Sequence[Operand], heads: int, mask: scores.Mask, whole: bool
+        self, operands: Sequence[Operand], layout: scores.HeadLayout, mask: scores.Mask, whole: bool
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """The joined context, the weights if `whole`, and V with its heads split."""
-        query, key, value = (part for operand in operands for part in self._heads(operand, heads))
-        context, weights = scores.attend(query, key, value, mask, whole)
-        return scores.join_heads(context), weights, value
-
-    def _heads(self, operand: Operand, heads: int) -> list[Tensor]:
-        joined, count = self.project(operand.x, operand.projection, operand.keep), len(operand.widths)
-        if len(set(operand.widths)) > 1:
-            return [scores.split_heads(part, heads) for part in tf.split(joined, operand.widths, -1)]
-        split = scores.split_heads(joined, count * heads)  # one transposition serves Q, K and V
-        return [split[:, index * heads : (index + 1) * heads] for index in range(count)]
+        query, key, value = layout.split(
+            (self.project(one.x, one.projection, one.keep), one.widths) for one in operands
+        )
+        return *scores.attend(query, key, value, mask, whole), value
 
     def mean_value(self, value: Tensor) -> Tensor:
         """[batch, heads, depth]: what a query gets that weighs all keys equally."""

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from attn_export.model.gated import Gated
 from attn_export.model.original import Tensor
 from attn_export.model.tracing import Recording, Use
 from attn_export.quantize.plan import Plan, Stored
@@ -121,6 +122,8 @@ def _is_tanh_gelu(activation: Any) -> bool:
 
 
 def activate(layer: Any, dialect: Dialect, x: Tensor, weights: Stored) -> Tensor:
+    if isinstance(layer.activation, Gated):
+        return layer.activation(x, lambda gate: activate(layer.activation, dialect, gate, weights))
     exact = weights.scales is None  # next to integer weights, the two forms' difference is lost
     is_tanh = _is_tanh_gelu(layer.activation)
     return (

@@ -10,7 +10,7 @@ import keras
 
 from attn_export.model.dataflow import SHAPES
 from attn_export.model.original import Original, Tensor
-from attn_export.model.tracing import Recording, operation_types, origin
+from attn_export.model.tracing import Recording, ancestors, operation_types, origin
 from attn_export.quantize.plan import Wiring
 from attn_export.sites.costs import PRODUCTS
 from attn_export.sites.norm import NormSite
@@ -57,9 +57,14 @@ def _only_readers(recording: Recording, sites: Sequence[Site], feeder: Mapping[s
                 continue
             (made,) = recording.uses[norm.path]
             is_inside = all(f"{one}/".startswith(f"{site.path}/") for one in _readers(recording, made.result))
-            # Every projection of the site must read this one tensor, as it is, and only one of them may.
-            direct = [read for use in recording.uses[site.path] for read in site.reads(use) if read.is_direct]
-            if is_inside and all(read.name == name and read.tensor is made.result for read in direct):
+            # This projection must read the norm's result as it is, and no other of the site may depend on it.
+            direct = (read for use in recording.uses[site.path] for read in site.reads(use) if read.is_direct)
+            if is_inside and all(
+                read.tensor is made.result
+                if read.name == name
+                else made.result.op not in ancestors([read.tensor])
+                for read in direct
+            ):
                 yield name
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from attn_export.model.self_attention import SUBLAYERS
+from attn_export.model.attention import SUBLAYERS
 from attn_export.options import Options, require_divisible
 from attn_export.quantize.weights import Attention, Linear
 from attn_export.sources.names import OWN_CODE, choose_layer

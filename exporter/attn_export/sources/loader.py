@@ -10,7 +10,7 @@ from attn_export.data.dataset import Data
 from attn_export.model.original import Original
 from attn_export.options import Options
 from attn_export.sources import archives, single_layer
-from attn_export.sources.hub.opening import open_checkpoint
+from attn_export.sources.hub.loader import open_checkpoint
 from attn_export.sources.keras import files, models, user_code
 from attn_export.sources.metadata import with_images, with_labels
 from attn_export.sources.names import kind_of, stem_of

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from attn_export.data.dataset import Data
 from attn_export.model import attention_layers
+from attn_export.model.attention import SUBLAYERS
 from attn_export.model.original import Original, Tensors
 from attn_export.model.patches import walk
-from attn_export.model.self_attention import SUBLAYERS, SelfAttention
+from attn_export.model.self_attention import SelfAttention
 from attn_export.options import (
     STANDARD_BATCH,
     STANDARD_HEADS,

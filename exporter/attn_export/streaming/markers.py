@@ -73,20 +73,20 @@ class MarkerDialect(Dialect):
         return self._deferred("convolve", x, shape, projection, window)
 
     def attend(
-        self, operands: Sequence[Operand], heads: int, mask: scores.Mask, whole: bool
+        self, operands: Sequence[Operand], layout: scores.HeadLayout, mask: scores.Mask, whole: bool
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Attention to an input that is given whole keeps the format's own fast form."""
         tensors = [operand.x for operand in operands]
-        masks = (mask.keys, mask.pairs, *(operand.keep for operand in operands))
-        if whole or any(one is not None for one in masks) or self._is_streamed(*tensors):
-            return super().attend(operands, heads, mask, whole=True)
+        is_plain = layout.is_plain and not mask.tensors and all(one.keep is None for one in operands)
+        if whole or not is_plain or self._is_streamed(*tensors):
+            return super().attend(operands, layout, mask, whole=True)
 
         def run(dialect: Dialect, *given: Tensor) -> Any:
             own = [replace(operand, x=x) for operand, x in zip(operands, given, strict=True)]
-            return dialect.attend(own, heads, mask, whole)[::2]
+            return dialect.attend(own, layout, mask, whole)[::2]
 
         (batch, queries, _), keys, width = tensors[0].shape, tensors[-1].shape[1], operands[-1].widths[-1]
-        shapes = [batch, queries, width], [batch, heads, keys, width // heads]
+        shapes = [batch, queries, width], [batch, layout.heads, keys, width // layout.heads]
         context, value = self._marked(Mark(run), tensors, *shapes)
         return context, None, value
 

@@ -47,19 +47,20 @@ class OnnxDialect(StandInDialect):
         return self.stand_in(emit, [x], [*x.shape[:-1], weights.values.shape[1]])
 
     def attend(
-        self, operands: Sequence[Operand], heads: int, mask: scores.Mask, whole: bool
+        self, operands: Sequence[Operand], layout: scores.HeadLayout, mask: scores.Mask, whole: bool
     ) -> tuple[Tensor, Tensor | None, Tensor]:
+        if not layout.is_plain:
+            return super().attend(operands, layout, mask, whole)
         # Here three products over one quantized input are faster than one product and a split.
-        parts = []
+        heads, parts = layout.heads, []
         for operand in operands:
             x = self.condition(operand.x, operand.projection, operand.keep)
             edges = pairwise(accumulate(operand.widths, initial=0))
             parts += [self.multiply(x, operand.projection.columns(slice(*edge))) for edge in edges]
         query, key, value = (scores.split_heads(part, heads) for part in parts)
         too_many_rows = mask.keys is not None and query.shape[0] > MAX_FUSED_MASKED_ROWS
-        if whole or mask.causal or mask.pairs is not None or too_many_rows:
-            context, weights = scores.attend(query, key, value, mask, whole)
-            return scores.join_heads(context), weights, value
+        if whole or mask.causal or mask.pairs is not None or mask.bias is not None or too_many_rows:
+            return *scores.attend(query, key, value, mask, whole), value
         if mask.keys is None:
             return self._fused_attention(parts, heads), None, value
         if query.shape[0] == 1:

@@ -1,7 +1,8 @@
 """Change each head's basis, so that rounding costs least, at no cost at run time.
 
 V may be multiplied by any invertible T if that head's rows of the output kernel take its inverse, and
-likewise Q against K. It applies to every attention layer that has a projection to round.
+likewise Q against K, unless a norm or rotary positions come between. Heads that share K and V share their T.
+It applies to every attention layer that has a projection to round.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from attn_export.planning.recipe import Recipe
 from attn_export.quantize.matrices import balancing
 from attn_export.quantize.plan import Heads, Plan, Projection
 from attn_export.quantize.statistics import Moments
+from attn_export.quantize.weights import Linear
 from attn_runtime.arrays import Array
 
 
@@ -34,10 +36,10 @@ def _times_blocks(matrix: Array, blocks: Array) -> Array:
     return (split @ blocks).transpose(1, 0, 2).reshape(matrix.shape).astype(np.float32)
 
 
-def _bases(left: Array, right: Array, heads: int) -> tuple[Array, Array]:
-    """Each head's T and inv(T).T."""
-    pairs = zip(_per_head(left, heads), _per_head(right, heads), strict=True)
-    forward = np.stack([balancing(*pair) for pair in pairs])
+def _bases(left: Array, right: Array, groups: int) -> tuple[Array, Array]:
+    """T and inv(T).T for each group of heads, from two sides' second moments, [heads or groups, d, d]."""
+    means = (side.reshape(groups, -1, *side.shape[1:]).mean(1) for side in (left, right))
+    forward = np.stack([balancing(*pair) for pair in zip(*means, strict=True)])
     return forward, np.linalg.inv(forward).transpose(0, 2, 1)
 
 
@@ -49,21 +51,29 @@ def _spread(part: Projection, with_mean: bool) -> Array:
 
 def _balanced(plan: Plan, path: str, heads: Heads) -> Plan:
     parts = {letter: plan.projections[name].columns(columns) for letter, name, columns in heads.places()}
-    output, count = plan.projections[heads.output], heads.count
+    output, count, groups = plan.projections[heads.output], heads.count, heads.key_count
     if output.moments.is_measured:
         context = output.moments.second
     else:
-        context = _block_diagonal(_per_head(_spread(parts["v"], True), count))
-    # Softmax ignores what all keys share, so K's mean does not count.
-    for_query, for_key = _bases(_spread(parts["q"], True), _spread(parts["k"], False), count)
-    for_value, for_output = _bases(context, output.kernel @ output.kernel.T, count)
-    bases = {"q": for_query, "k": for_key, "v": for_value}
+        context = _block_diagonal(heads.by_query_head(_per_head(_spread(parts["v"], True), groups)))
+    reads = _per_head(output.kernel @ output.kernel.T, count)
+    for_value, for_output = _bases(_per_head(context, count), reads, groups)
+    bases = {"v": for_value}
+    if heads.is_bilinear:
+        # Softmax ignores what all keys share, so K's mean does not count.
+        queries, keys = _spread(parts["q"], True), _spread(parts["k"], False)
+        for_query, bases["k"] = _bases(_per_head(queries, count), _per_head(keys, groups), groups)
+        bases["q"] = heads.by_query_head(for_query)
+    linears = {letter: Linear(part.kernel, part.bias) for letter, part in parts.items()}
+    for letter, basis in bases.items():
+        part = parts[letter]
+        linears[letter] = Linear(_times_blocks(part.kernel, basis), _times_blocks(part.bias, basis))
 
     changed = {}
     for letters, name in heads.inputs.items():
-        kernel = np.hstack([_times_blocks(parts[letter].kernel, bases[letter]) for letter in letters])
-        bias = np.hstack([_times_blocks(parts[letter].bias, bases[letter]) for letter in letters])
-        changed[name] = replace(plan.projections[name].with_kernel(kernel), bias=bias)
+        joined = Linear.joined([linears[letter] for letter in letters])
+        changed[name] = replace(plan.projections[name].with_kernel(joined.kernel), bias=joined.bias)
+    for_value, for_output = heads.by_query_head(for_value), heads.by_query_head(for_output)
     context = _times_blocks(_times_blocks(context, for_value).T, for_value)
     sample = output.moments.sample
     if sample:

@@ -1,6 +1,7 @@
 """Drop K's bias, which softmax ignores, and move V's into the output's, since attention weights sum to 1.
 
-Two additions go, and the context has less to spend its range on. V's bias stays if it cancels V's mean.
+Two additions go, and the context has less to spend its range on. V's bias stays if it cancels V's mean,
+and K's if a norm or rotary positions come after it.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ def _moved(plan: Plan, path: str, heads: Heads) -> Plan:
         projection, output = plan.projections[name], plan.projections[heads.output]
         offset, bias = projection.bias[columns], projection.bias.copy()
         bias[columns] = 0
-        if letter == "k":
+        if letter == "k" and heads.is_bilinear:
             plan = plan.updated({name: replace(projection, bias=bias)})
         elif letter == "v":
-            context = output.moments
+            context, offset = output.moments, heads.by_query_head(offset)
             if context.is_measured:
                 context = replace(context, mean=context.mean - offset)
             if _power(context) <= CANCELLED * _power(output.moments):

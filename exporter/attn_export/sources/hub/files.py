@@ -6,14 +6,16 @@ import glob
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from attn_export.sources.names import kind_of
 from attn_runtime.errors import AttnError, first_line
 
+_CONFIGS = ["config.json", "adapter_config.json"]  # fetched first, as they may be refused
 _SETTINGS = [
-    *("config.json", "adapter_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "processor_config.json"),
     *(
         "modules.json",
         "sentence_bert_config.json",
@@ -38,17 +40,22 @@ class Files:
     def of(cls, name: str) -> Files:
         if kind_of(name) != "hub":
             return cls(name, Path(name))
-        folder = _download(name, _SETTINGS)
+        folder = _download(name, _CONFIGS)
         from huggingface_hub import get_cached_repo_tree
 
         with suppress(Exception):  # its error has no public class
             return cls(name, folder, True, bool(get_cached_repo_tree(name, revision=folder.name)))
         return cls(name, folder, True, False)
 
+    @cached_property
+    def _with_settings(self) -> Path:
+        return _download(self.name, _SETTINGS, self.folder.name) if self.is_from_hub else self.folder
+
     def find(self, file: str) -> Path | None:
         """The file, or None if the checkpoint is known to have none."""
-        if (self.folder / file).is_file():
-            return self.folder / file
+        path = (self.folder if file in _CONFIGS else self._with_settings) / file
+        if path.is_file():
+            return path
         if not self.is_whole:
             from huggingface_hub import try_to_load_from_cache
 

@@ -1,1 +1,1 @@
-"""One file a family: where its tensors are, and which stem and head it has."""
+"""One file a family: its config keys, its tensor names and its tokenizer. None imports TensorFlow."""

@@ -5,28 +5,22 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import tensorflow as tf
 
-from attn_export.model.original import Tensor
-from attn_export.sources.hub.blocks import BlockNames, Family, Head, dense
-from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.sources.hub.families.bert import bert_style_stack
-from attn_export.sources.hub.families.vit import ATTENTION, NEWER_ATTENTION
-from attn_export.sources.hub.heads import classifier, hidden_states
-from attn_export.sources.hub.settings.images import processing_of
-from attn_export.sources.hub.stems import image_stem, patch_grid
-from attn_runtime.arrays import Array
-from attn_runtime.bundle.signature import BATCH, TensorSpec
-from attn_runtime.bundle.task import Embedding
-
-_NAMES = BlockNames(
-    "encoder.layer.{}.",
-    ATTENTION,
-    ("norm1", "norm2"),
-    ("mlp.fc1", "mlp.fc2"),
-    pre_norm=True,
-    scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
+from attn_export.sources.hub.architecture import (
+    MLP,
+    Attention,
+    Classifier,
+    Dense,
+    Encoder,
+    LayerNorm,
+    Residual,
+    alike,
+    denses,
 )
+from attn_export.sources.hub.checkpoint import Checkpoint, Family
+from attn_export.sources.hub.families import vit
+from attn_export.sources.hub.settings.images import processing_of
+from attn_runtime.arrays import Array
 
 
 def _bicubic(old: int, new: int) -> Array:
@@ -45,31 +39,42 @@ def _resized(grid: tuple[int, int], stored: Array) -> Array:
     return np.vstack([stored[:1], fitted.reshape(math.prod(grid), -1)]).astype(np.float32)
 
 
-def _first_and_mean(x: Tensor) -> Tensor:
-    return tf.concat([x[:, 0], tf.reduce_mean(x[:, 1:], 1)], -1)
-
-
-def describe(checkpoint: Checkpoint) -> Family:
-    stack = bert_style_stack(checkpoint, _NAMES, replace(_NAMES, attention=NEWER_ATTENTION), epsilon=1e-6)
+def describe(checkpoint: Checkpoint) -> Encoder:
+    count, width, heads, depth = checkpoint.sizes()
+    epsilon = checkpoint.number("layer_norm_eps", 1e-6)
     images, prepared_size = processing_of(checkpoint, "Bit")
     if images.low and not prepared_size:
         raise checkpoint.unsupported(
             "an image processor that keeps each image's own shape (do_center_crop is false)",
             "a crop, or a size with a height and a width, is",
         )
-    size = prepared_size or checkpoint.sides("image_size")
-    grid = patch_grid(checkpoint, size)
+    patches = vit.patches(checkpoint, images, prepared_size or checkpoint.sides("image_size"))
+    attention = Attention(denses(*vit.ATTENTION), heads, depth)
+    mlp = MLP(denses("mlp.fc1", "mlp.fc2"), checkpoint.activation("hidden_act", "gelu"))
+    blocks = alike(
+        "encoder.layer",
+        count,
+        Residual(attention, LayerNorm("norm1", epsilon), scale="layer_scale1.lambda1"),
+        Residual(mlp, LayerNorm("norm2", epsilon), scale="layer_scale2.lambda1"),
+    )
+    return Encoder(
+        width,
+        replace(patches, resize=partial(_resized, patches.grid)),
+        blocks,
+        LayerNorm("layernorm", epsilon),
+        Classifier([Dense("classifier")], "cls_and_mean")
+        if checkpoint.head == "ImageClassification"
+        else None,
+        embeds_class_token=True,
+    )
 
-    def head() -> Head:
-        if checkpoint.head == "ImageClassification":
-            return classifier(
-                checkpoint, [dense(checkpoint, "classifier", "classifier", 2 * stack.width)], _first_and_mean
-            )
-        (tokens,) = hidden_states(math.prod(grid) + 1, stack.width).outputs
-        outputs = (TensorSpec("embedding", "float32", (BATCH, stack.width)), tokens)
-        return Head(
-            outputs, [], lambda x, keep: {"embedding": x[:, 0], tokens.name: x}, Embedding("embedding")
-        )
 
-    stem = partial(image_stem, checkpoint, stack, images, size, partial(_resized, grid))
-    return Family("Dinov2", ("ImageClassification",), stack, stem, head, "layernorm")
+FAMILY = Family(
+    describe,
+    ("Dinov2Model", "Dinov2ForImageClassification"),
+    options=f"""{vit.OPTIONS} apply_layernorm drop_path_rate layerscale_value mlp_ratio out_features
+        out_indices reshape_hidden_states stage_names use_mask_token""",
+    fixed={"use_swiglu_ffn": False},
+    renames={r"^dinov2\.": ""} | vit.NEWER_ATTENTION,
+    unused=vit.UNUSED,
+)

@@ -1,18 +1,29 @@
 """RoBERTa and XLM-RoBERTa: BERT with positions that start after the padding id, and its own classifier."""
 
-from attn_export.sources.hub.blocks import Family
-from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.sources.hub.families.bert import bert_style_stack
-from attn_export.sources.hub.heads import TEXT_HEADS, text_head
-from attn_export.sources.hub.stems import text_stem
+from dataclasses import replace
+
+from attn_export.sources.hub.architecture import Classifier, Dense, Encoder
+from attn_export.sources.hub.checkpoint import Checkpoint, Family
+from attn_export.sources.hub.families import bert
+
+FOR_SEQUENCES = Classifier((Dense("classifier.dense", activation="tanh"), Dense("classifier.out_proj")))
 
 
-def describe(checkpoint: Checkpoint, class_prefix: str = "Roberta") -> Family:
-    stack = bert_style_stack(checkpoint)
-    return Family(
-        class_prefix,
-        TEXT_HEADS,
-        stack,
-        lambda: text_stem(checkpoint, stack, padding_id=checkpoint.config.get("pad_token_id", 1)),
-        lambda: text_head(checkpoint, stack.width, "classifier.dense", "tanh", "classifier.out_proj"),
+def describe(checkpoint: Checkpoint) -> Encoder:
+    epsilon = checkpoint.number("layer_norm_eps", 1e-12)
+    return Encoder(
+        checkpoint.size("hidden_size"),
+        bert.embeddings(epsilon, padding_id=checkpoint.config.get("pad_token_id", 1)),
+        bert.blocks(checkpoint, epsilon),
+        classifier=bert.classifier(checkpoint, FOR_SEQUENCES),
     )
+
+
+FAMILY = Family(
+    describe,
+    bert.classes("Roberta"),
+    tokenizer="RobertaTokenizer",
+    renames={r"^roberta\.": ""} | bert.OLD_NORM_NAMES,
+    unused=bert.UNUSED,
+)
+XLM_FAMILY = replace(FAMILY, classes=bert.classes("XLMRoberta"), tokenizer="XLMRobertaTokenizer")

@@ -1,46 +1,70 @@
 """The Vision Transformer."""
 
-from dataclasses import replace
-
-from attn_export.sources.hub.blocks import BlockNames, Family, Head, dense
-from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.sources.hub.families.bert import bert_style_stack
-from attn_export.sources.hub.heads import classifier, hidden_states
+from attn_export.sources.hub.architecture import (
+    MLP,
+    Attention,
+    Classifier,
+    Dense,
+    Encoder,
+    LayerNorm,
+    PatchEmbeddings,
+    Residual,
+    alike,
+    denses,
+)
+from attn_export.sources.hub.checkpoint import Checkpoint, Family
+from attn_export.sources.hub.families import bert
 from attn_export.sources.hub.settings.images import processing_of
-from attn_export.sources.hub.stems import image_stem, patch_grid
+from attn_runtime.bundle.task import Images
 
-ATTENTION = (
-    "attention.attention.query",
-    "attention.attention.key",
-    "attention.attention.value",
-    "attention.output.dense",
-)
-NEWER_ATTENTION = ("attention.q_proj", "attention.k_proj", "attention.v_proj", "attention.o_proj")
-_NAMES = BlockNames(
-    "encoder.layer.{}.",
-    ATTENTION,
-    ("layernorm_before", "layernorm_after"),
-    ("intermediate.dense", "output.dense"),
-    pre_norm=True,
-)
-_NEWER_NAMES = replace(
-    _NAMES, prefix="layers.{}.", attention=NEWER_ATTENTION, feed_forward=("mlp.fc1", "mlp.fc2")
-)
+OPTIONS = "encoder_stride image_size num_channels patch_size qkv_bias"
+UNUSED = r"embeddings\.mask_token$|pooler\.dense\.(weight|bias)$|decoder\."
+# Releases of transformers save different names. We read those of the first.
+ATTENTION = (*(f"attention.attention.{one}" for one in ("query", "key", "value")), "attention.output.dense")
+NEWER_ATTENTION = {rf"attention\.{letter}_proj": name for letter, name in zip("qkvo", ATTENTION, strict=True)}
+_NEWER_NAMES = {
+    r"^layers\.": "encoder.layer.",
+    r"mlp\.fc1": "intermediate.dense",
+    r"mlp\.fc2": "output.dense",
+}
 
 
-def describe(checkpoint: Checkpoint) -> Family:
-    stack, size = bert_style_stack(checkpoint, _NAMES, _NEWER_NAMES), checkpoint.sides("image_size")
+def patches(checkpoint: Checkpoint, images: Images, size: tuple[int, int]) -> PatchEmbeddings:
+    patch = checkpoint.sides("patch_size")
+    if size[0] < patch[0] or size[1] < patch[1]:
+        raise checkpoint.unsupported(f"images of {size} pixels", f"those that hold a patch of {patch} are")
+    names = (
+        f"embeddings.{one}" for one in ("patch_embeddings.projection", "cls_token", "position_embeddings")
+    )
+    projection, class_token, positions = names
+    return PatchEmbeddings(projection, class_token, positions, images, size, patch)
+
+
+def describe(checkpoint: Checkpoint) -> Encoder:
+    count, width, heads, depth = checkpoint.sizes()
+    epsilon, size = checkpoint.number("layer_norm_eps", 1e-12), checkpoint.sides("image_size")
     images, prepared_size = processing_of(checkpoint, "ViT")
     if prepared_size not in (None, size):
         raise checkpoint.unsupported(
             f"an image processor that gives {prepared_size} for a model of {size}", "equal sizes are"
         )
-    rows, columns = patch_grid(checkpoint, size)
+    mlp = MLP(denses("intermediate.dense", "output.dense"), checkpoint.activation("hidden_act", "gelu"))
+    blocks = alike(
+        "encoder.layer",
+        count,
+        Residual(Attention(denses(*ATTENTION), heads, depth), LayerNorm("layernorm_before", epsilon)),
+        Residual(mlp, LayerNorm("layernorm_after", epsilon)),
+    )
+    classifier = Classifier([Dense("classifier")]) if checkpoint.head == "ImageClassification" else None
+    return Encoder(
+        width, patches(checkpoint, images, size), blocks, LayerNorm("layernorm", epsilon), classifier
+    )
 
-    def head() -> Head:
-        if checkpoint.head == "ImageClassification":
-            return classifier(checkpoint, [dense(checkpoint, "classifier", "classifier", stack.width)])
-        return hidden_states(rows * columns + 1, stack.width)
 
-    heads = ("MaskedImageModeling", "ImageClassification")
-    return Family("ViT", heads, stack, lambda: image_stem(checkpoint, stack, images, size), head, "layernorm")
+FAMILY = Family(
+    describe,
+    bert.classes("ViT", ("MaskedImageModeling", "ImageClassification")),
+    options=OPTIONS,
+    renames={r"^vit\.": ""} | NEWER_ATTENTION | _NEWER_NAMES,
+    unused=UNUSED,
+)

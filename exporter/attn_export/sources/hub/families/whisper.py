@@ -1,76 +1,75 @@
-"""Whisper's audio encoder."""
+"""Whisper: an encoder of spectrograms, and a decoder that attends to it. `speech/` makes it transcribe."""
 
-from typing import Any
-
-import keras
-import tensorflow as tf
-
-from attn_export.model.original import Tensor, Tensors
-from attn_export.model.self_attention import fill_dense
-from attn_export.quantize.weights import Linear
-from attn_export.sources.hub.blocks import BlockNames, Family, Stack, Stem
-from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.sources.hub.heads import hidden_states
-from attn_runtime.bundle.signature import BATCH, Role, TensorSpec
-from attn_runtime.bundle.task import Audio
-
-_NAMES = BlockNames(
-    "encoder.layers.{}.",
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj"),
-    ("self_attn_layer_norm", "final_layer_norm"),
-    ("fc1", "fc2"),
-    pre_norm=True,
+from attn_export.quantize.weights import Span
+from attn_export.sources.hub.architecture import (
+    MLP,
+    Attention,
+    AudioEmbeddings,
+    Decoder,
+    Encoder,
+    EncoderDecoder,
+    LayerNorm,
+    Residual,
+    alike,
+    denses,
 )
+from attn_export.sources.hub.checkpoint import Checkpoint, Family
+
+OPTIONS = """
+    activation_function apply_spec_augment classifier_proj_size d_model encoder_attention_heads
+    encoder_ffn_dim encoder_layers init_std max_source_positions max_target_positions median_filter_width
+    num_mel_bins scale_embedding use_weighted_layer_sum
+"""
+EPSILON = 1e-5
 
 
-def _convolution(checkpoint: Checkpoint, name: str, channels: int, width: int) -> Any:
-    """A convolution of three taps, as a Dense layer over `_windows`, so that it computes in int8 too."""
-    kernel = checkpoint.tensors.get(f"encoder.{name}.weight", width, channels, 3).transpose(2, 1, 0)
-    linear = Linear.of(kernel, checkpoint.tensors.get(f"encoder.{name}.bias", width), input_axes=2)
-    return fill_dense(keras.layers.Dense(width, "gelu", name=name), linear)
+def _attention(
+    name: str, heads: int, depth: int, window: Span | None = None, is_cross: bool = False
+) -> Residual:
+    projections = denses(*(f"{name}.{one}_proj" for one in ("q", "k", "v", "out")))
+    attention = Attention(projections, heads, depth, window=window, is_cross=is_cross)
+    return Residual(attention, LayerNorm(f"{name}_layer_norm", EPSILON))
 
 
-def _windows(x: Tensor, stride: int) -> Tensor:
-    padded = tf.pad(x, [(0, 0), (1, 1), (0, 0)])
-    return tf.concat([padded[:, tap : tap + x.shape[1] : stride] for tap in range(3)], -1)
+def _mlp(checkpoint: Checkpoint) -> Residual:
+    mlp = MLP(denses("fc1", "fc2"), checkpoint.activation("activation_function", "gelu"))
+    return Residual(mlp, LayerNorm("final_layer_norm", EPSILON))
 
 
-def _stem(checkpoint: Checkpoint, width: int, tokens: int) -> Stem:
-    bins = checkpoint.size("num_mel_bins")
-    first, second = (
-        _convolution(checkpoint, "conv1", bins, width),
-        _convolution(checkpoint, "conv2", width, width),
+def _decoder(checkpoint: Checkpoint) -> Decoder:
+    checkpoint.require(scale_embedding=False)
+    count, width, heads, depth = checkpoint.sizes("decoder_layers", "d_model", "decoder_attention_heads")
+    own = _attention("self_attn", heads, depth, Span())
+    cross = _attention("encoder_attn", heads, depth, is_cross=True)
+    return Decoder(
+        width,
+        checkpoint.size("max_target_positions"),
+        "decoder.embed_tokens.weight",
+        alike("decoder.layers", count, own, cross, _mlp(checkpoint)),
+        LayerNorm("decoder.layer_norm", EPSILON),
+        checkpoint.flag("tie_word_embeddings", True),
+        head="proj_out.weight",
+        positions="decoder.embed_positions.weight",
     )
-    positions = checkpoint.tensors.get("encoder.embed_positions.weight", tokens, width)
 
-    def run(given: Tensors) -> Tensor:
-        frames = tf.transpose(given["input_features"], [0, 2, 1])
-        return second(_windows(first(_windows(frames, 1)), 2)) + positions
 
-    stated = checkpoint.settings("processor_config.json").get("feature_extractor")
-    stated = stated or checkpoint.settings("preprocessor_config.json")
-    steps: dict[str, Any] = {
-        "input": f"Whisper's log-mel spectrogram of mono audio, float32 [batch, {bins}, {2 * tokens}]"
-    }
-    # Numbers only: a string may be a path of the computer that saved the checkpoint.
-    steps |= {key: value for key, value in stated.items() if isinstance(value, int | float)}
-    return Stem(
-        (TensorSpec("input_features", "float32", (BATCH, bins, 2 * tokens), role=Role.SPECTROGRAM),),
-        [first, second],
-        run,
-        preprocessor=Audio(steps),
+def describe(checkpoint: Checkpoint) -> EncoderDecoder:
+    count, width, heads, depth = checkpoint.sizes("encoder_layers", "d_model", "encoder_attention_heads")
+    bins, tokens = checkpoint.size("num_mel_bins"), checkpoint.size("max_source_positions")
+    encoder = Encoder(
+        width,
+        AudioEmbeddings(("encoder.conv1", "encoder.conv2"), "encoder.embed_positions.weight", bins, tokens),
+        alike("encoder.layers", count, _attention("self_attn", heads, depth), _mlp(checkpoint)),
+        LayerNorm("encoder.layer_norm", EPSILON),
     )
+    return EncoderDecoder(encoder, lambda: _decoder(checkpoint))
 
 
-def describe(checkpoint: Checkpoint) -> Family:
-    keys = ("encoder_layers", "encoder_attention_heads", "d_model", "max_source_positions")
-    count, heads, width, tokens = map(checkpoint.size, keys)
-    stack = Stack((_NAMES,), count, heads, width, checkpoint.config.get("activation_function", "gelu"), 1e-5)
-    return Family(
-        "Whisper",
-        ("ConditionalGeneration",),
-        stack,
-        lambda: _stem(checkpoint, width, tokens),
-        lambda: hidden_states(tokens, width),
-        "encoder.layer_norm",
-    )
+FAMILY = Family(
+    describe,
+    ("WhisperModel", "WhisperForConditionalGeneration"),
+    options=OPTIONS,
+    tokenizer="WhisperTokenizer",
+    renames={r"^model\.": ""},
+    unused=r"decoder\.|proj_out\.",  # by the encoder alone
+)

@@ -29,20 +29,15 @@ _ROBERTA = {
 }
 _GPT2 = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
 _LLAMA = {role: _ROBERTA[role] for role in ("bos", "eos", "unk")}
+_QWEN = dict.fromkeys(("eos", "unk", "pad"), "<|endoftext|>")
+_GEMMA = {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
 _LOWERCASE = {"type": "Lowercase"}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_CLASS_OF_TYPE = {
-    "bert": "BertTokenizer",
-    "distilbert": "BertTokenizer",
-    "gpt2": "GPT2Tokenizer",
-    "llama": "TokenizersBackend",
-    "mpnet": "MPNetTokenizer",
-    "roberta": "RobertaTokenizer",
-    "whisper": "WhisperTokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
-}
-_TYPES_WITH_PLAIN_FILES = ("mistral", "qwen2")  # their tokenizer.json holds, whatever class is named
+_QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _word_piece(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
@@ -72,6 +67,22 @@ def _byte_pairs(stored: Fields, config: Fields, special: dict[str, str]) -> Fiel
         "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": space, "trim_offsets": True},
         "model": {"type": "BPE", **{key: stored["model"][key] for key in ("vocab", "merges")}},
     }
+
+
+def _qwen(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
+    steps = _byte_pairs(stored, config, special)
+    split = {"type": "Split", "pattern": {"Regex": _QWEN_SPLIT}, "behavior": "Isolated", "invert": False}
+    both = [split, steps["pre_tokenizer"] | {"use_regex": False}]
+    return steps | {
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": both},
+    }
+
+
+def _gemma(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}
+    model = _sentence_pieces(stored, config, special)["model"] | {"unk_token": special["unk"]}
+    return {"normalizer": spaces, "pre_tokenizer": None, "model": model}
 
 
 def _sentence_pieces(stored: Fields, config: Fields, special: dict[str, str]) -> Fields:
@@ -112,15 +123,17 @@ _CLASSES: dict[str, tuple[str, Callable[[Fields, Fields, dict[str, str]], Fields
     "XLMRobertaTokenizer": ("Unigram", _unigram, _ROBERTA, "RobertaProcessing"),
     "GPT2Tokenizer": ("BPE", _byte_pairs, _GPT2, ""),
     "LlamaTokenizer": ("BPE", _sentence_pieces, _LLAMA, ""),
+    "Qwen2Tokenizer": ("BPE", _qwen, _QWEN, ""),
+    "GemmaTokenizer": ("BPE", _gemma, _GEMMA, ""),
     "WhisperTokenizer": ("BPE", _byte_pairs, _GPT2, ""),
 }
 
 
 def _class_of(checkpoint: Checkpoint) -> str:
-    if checkpoint.config["model_type"] in _TYPES_WITH_PLAIN_FILES:
+    if checkpoint.family.has_own_tokenizer:
         return _GENERIC[0]
     named = checkpoint.settings(_CONFIG).get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
-    name = str(named or _CLASS_OF_TYPE[checkpoint.config["model_type"]]).removesuffix("Fast")
+    name = str(named or checkpoint.family.tokenizer).removesuffix("Fast")
     if name not in (*_CLASSES, *_GENERIC):
         raise checkpoint.unsupported(
             f"the tokenizer {name}", f"{', '.join(_CLASSES)} and a plain tokenizer.json are"

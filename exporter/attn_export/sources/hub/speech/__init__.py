@@ -1,1 +1,1 @@
-"""Whisper whole: its decoder, and its settings for audio and for writing."""
+"""Whisper as a recogniser: its two halves joined, and its settings for audio and for decoding."""

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from attn_export.data.spectrogram import speech_of
-from attn_export.sources.hub.blocks import Stem
 from attn_export.sources.hub.checkpoint import Checkpoint
+from attn_export.sources.hub.modeling.stems import Stem
 from attn_export.sources.hub.speech.languages import CODES
 from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.errors import AttnError

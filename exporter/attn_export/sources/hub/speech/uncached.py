@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from attn_export.model.attention import Projected
 from attn_export.model.original import Tensor
-from attn_export.sources.hub.speech.decoder import Decoder, Heard
+from attn_export.sources.hub.modeling.decoder import DecoderModel
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.tasks.speech.decoding import TOKENS
 
@@ -17,19 +18,23 @@ MAX_TOKENS, PADDING = 96, 32
 
 
 class Uncached:
-    def __init__(self, encode: Callable[[Tensor], Tensor], decoder: Decoder, context: int) -> None:
-        def step(ids: Tensor, last: Tensor, heard: list[Heard]) -> Tensor:
-            return decoder.logits(tf.gather(decoder.hidden(ids, heard), last[None], axis=1))
+    def __init__(self, encode: Callable[[Tensor], Tensor], decoder: DecoderModel, context: int) -> None:
+        def start(features: Tensor) -> list[Projected]:
+            encoded = encode(features)
+            return [block.cross_attention.project(encoded) for block in decoder.blocks]
+
+        def step(ids: Tensor, last: Tensor, sources: list[Projected]) -> Tensor:
+            return decoder.logits(tf.gather(decoder.hidden(ids, sources), last[None], axis=1))
 
         self.limit = min(context, MAX_TOKENS)
-        self._hear = tf.function(lambda features: decoder.hear(encode(features)), autograph=False)
+        self._start = tf.function(start, autograph=False)
         self._step = tf.function(step, autograph=False)
-        self._heard: list[Heard] = []
+        self._sources: list[Projected] = []
         self._ids: list[int] = []
 
     def listen(self, features: Array) -> Uncached:
         """Start again, on another window."""
-        self._heard = self._hear(tf.constant(features))
+        self._sources = self._start(tf.constant(features))
         self.reset()
         return self
 
@@ -39,5 +44,5 @@ class Uncached:
     def advance(self, given: Arrays) -> Arrays:
         self._ids += given[TOKENS][0].tolist()
         padded = np.pad(self._ids, (0, -len(self._ids) % PADDING))[None, : self.limit]
-        logits = self._step(tf.constant(padded, tf.int32), tf.constant(len(self._ids) - 1), self._heard)
+        logits = self._step(tf.constant(padded, tf.int32), tf.constant(len(self._ids) - 1), self._sources)
         return {"logits": np.array(logits)}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from attn_export.data.recogniser import Recogniser
 from attn_export.model.original import Original, Tensor, Tensors
 from attn_export.options import Options
-from attn_export.sources.hub.blocks import Block, Family, Parts, norm
+from attn_export.sources.hub.architecture import EncoderDecoder
 from attn_export.sources.hub.checkpoint import Checkpoint
-from attn_export.sources.hub.settings.config import require_class
+from attn_export.sources.hub.modeling.decoder import DecoderModel
+from attn_export.sources.hub.modeling.encoder import EncoderModel
+from attn_export.sources.hub.modeling.heads import hidden_states
+from attn_export.sources.hub.modeling.layers import Parts
 from attn_export.sources.hub.settings.tokenizer import definition_of
-from attn_export.sources.hub.speech.decoder import Decoder
 from attn_export.sources.hub.speech.settings import GENERATION, audio_of, prompt_notes, task_of
 from attn_export.sources.hub.speech.timestamps import writes_timestamps
 from attn_export.sources.hub.speech.uncached import Uncached
@@ -22,50 +23,49 @@ from attn_runtime.errors import AttnError
 from attn_runtime.tasks.speech.decoding import FEATURES, TOKENS
 
 MIN_CONTEXT = 8  # the prompt, and a segment of a few tokens
-_NONE_UNUSED = re.compile(r"(?!)")
 
 
-def whole_whisper(checkpoint: Checkpoint, family: Family, options: Options) -> Original | None:
+def recogniser(checkpoint: Checkpoint, model: EncoderDecoder, options: Options) -> Original | None:
     """None if only the encoder is wanted, or only it can be had."""
     if options.stream is False:
         return None
-    options.require_whole_model()
-    require_class(checkpoint, family.class_prefix, family.heads)
     definition = _definition_if_whole(checkpoint, is_required=bool(options.stream))
     if definition is None:
         return None
-    checkpoint.require(scale_embedding=False)
-    context, stack, stem = _context(checkpoint, options), family.stack, family.stem()
+    described, context = model.decoder(), _context(checkpoint, options)
+    encoder = EncoderModel(checkpoint, model.encoder)
+    stem, width, vocabulary = encoder.stem, model.encoder.width, checkpoint.size("vocab_size")
     audio = audio_of(checkpoint, stem)
     task = task_of(checkpoint, audio)
-    blocks = [Block(checkpoint, stack, index) for index in range(stack.count)]
-    final = norm(checkpoint, str(family.final_norm), "final_norm", stack)
-    decoder = Decoder(checkpoint, stack)
-    checkpoint.require_all_read(unused=_NONE_UNUSED)
+    decoder = DecoderModel(checkpoint, described, "decoder", "decoder_norm")
+    checkpoint.require_all_read()
 
     def encode(features: Tensor) -> Tensor:
-        x = stem.run({FEATURES: features})
-        for block in blocks:
-            x = block(x)
-        return final(x)
+        return encoder({FEATURES: features}, stem.tokens)
 
     def forward(inputs: Tensors) -> Tensors:
         encoded = encode(inputs[FEATURES])
-        logits = decoder.logits(decoder.hidden(inputs[TOKENS], decoder.hear(encoded)))
+        logits = decoder.logits(decoder.hidden(inputs[TOKENS], [encoded] * len(decoder.blocks)))
         return {"last_hidden_state": encoded, "logits": logits}
 
     listen = Uncached(encode, decoder, context).listen
     if not checkpoint.settings(GENERATION).get("return_timestamps"):  # false is in every stock checkpoint
         task = replace(task, timestamps=writes_timestamps(listen, task, audio))
-    tokens = TensorSpec(TOKENS, "int32", (BATCH, SEQ), decoder.vocabulary, task.start, Role.TOKENS)
-    logits = TensorSpec("logits", "float32", (BATCH, SEQ, decoder.vocabulary), role=Role.LOGITS)
-    axes, name = (Axis(SEQ, (context,), pads=True),), stem_of(checkpoint.name)
+    tokens = TensorSpec(TOKENS, "int32", (BATCH, SEQ), vocabulary, task.start, Role.TOKENS)
+    logits = TensorSpec("logits", "float32", (BATCH, SEQ, vocabulary), role=Role.LOGITS)
+    axes = (Axis(SEQ, (context,), pads=True),)
     return Recogniser(
-        name,
-        f"{name}: whisper, {stack.count} + {len(decoder.blocks)} blocks, width {stack.width}",
-        Parts([*stem.layers, *blocks, final, *decoder.layers], "whisper"),
+        stem_of(checkpoint.name),
+        checkpoint.description(f"{len(encoder.blocks)} + {len(decoder.blocks)}", width),
+        Parts([*encoder.layers, *decoder.layers], "whisper"),
         forward,
-        Signature((*stem.inputs, tokens), (*family.head().outputs, logits), 1, axes, only_streams=True),
+        Signature(
+            (*stem.inputs, tokens),
+            (*hidden_states(stem.tokens, width).outputs, logits),
+            1,
+            axes,
+            only_streams=True,
+        ),
         task=task,
         notes=prompt_notes(task),
         tokenizer=definition,

@@ -1,0 +1,1 @@
+"""Build a described architecture as Keras layers, filled from the checkpoint."""
