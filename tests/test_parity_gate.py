@@ -232,6 +232,14 @@ def test_probabilities_are_also_judged_as_they_are():
     assert parity.failures[0].endswith("as probabilities")
 
 
+@pytest.mark.slow
+def test_the_budget_gives_an_int4_site_int8_before_float(export, format):
+    weights = random_weights(gain=2.5)
+    plain = export(weights, format=format, precision="int4", min_snr=1).parity.worst_snr_db
+    (model,) = export(weights, format=format, precision="int4", min_snr=plain + 6).models
+    assert (model.sites, model.float_sites) == ({"attention/qkv": "int8", "attention/out": "int4"}, ())
+
+
 def test_the_budget_keeps_the_noisiest_site_in_float(export, format):
     weights = random_weights(gain=2.5)  # sharp attention makes Q and K the noisy part
     plain = export(weights, format=format, precision="int8").parity.worst_snr_db

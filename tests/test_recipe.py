@@ -29,6 +29,7 @@ from attn_export.sources.loader import open_source
 from attn_export.sources.single_layer import from_weights
 from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.backends import open_interpreter
+from tests.decoders import decoder
 from tests.reference import PARTS, normal, random_weights, snr, structured
 
 INT8 = candidates_for(Options(precision="int8"), is_one_layer=False)[0]  # the one that gives most for speed
@@ -76,6 +77,18 @@ def test_every_pass_before_rounding_leaves_the_function_as_it_is(heads, depth, f
     draft, expected = drafted(survey, x), survey.original.expected({"x": x})["output"]
     for count in range(len(EXACT_PASSES) + 1):
         assert snr(expected, simulated(survey, make_plan(draft, INT8, EXACT_PASSES[:count]), x)) > 90
+
+
+@pytest.mark.parametrize("name", ["llama-biased", "qwen2", "qwen3-biased", "gpt2"])
+def test_no_pass_before_rounding_changes_a_decoder(tmp_path, name):
+    """They have shared key heads, biases under rotary positions, and norms on Q and K."""
+    survey = take_survey(open_source(decoder(tmp_path, name), Options(seq_len=20), None))
+    feed = {"input_ids": np.random.default_rng(0).integers(0, 250, (1, 20), np.int32)}
+    for seen in ({}, observe(survey, [feed, feed], 0)):
+        plan = make_plan(draft_plan(survey, seen), INT8, EXACT_PASSES)
+        assert plan.projections["block1/attention/out"].is_balanced
+        actual = survey.original.run(survey.lowered(plan, Dialect()), feed)
+        assert snr(survey.original.expected(feed)["logits"], actual["logits"]) > 90
 
 
 @pytest.mark.slow

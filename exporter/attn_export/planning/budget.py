@@ -1,4 +1,4 @@
-"""The accuracy budget: when a quantized model misses its threshold, keep the fewest sites in float."""
+"""The accuracy budget: when a quantized model misses its threshold, give the fewest sites a wider type."""
 
 from __future__ import annotations
 
@@ -55,10 +55,6 @@ def attempts(
     if len(names) < 2:
         return
 
-    @cache
-    def headroom(kept: tuple[str, ...]) -> float:
-        return headroom_of(make_plan(draft, replace(recipe, float_sites=kept)), len(tuning))
-
     # Planning again for each would take hours on a language model.
     exact = make_plan(draft, recipe, EXACT_PASSES)
     alone = {
@@ -66,12 +62,25 @@ def attempts(
         for name in progress.over(names, "Ranking layers by the error that each causes")
     }
     ranked = tuple(sorted(names, key=alone.__getitem__))
+    narrow = tuple(
+        one for one in ranked if one in first.projections and first.projections[one].weights.bits == 4
+    )
+    steps = len(narrow) + len(ranked)
+
+    def widened(count: int) -> Recipe:
+        """Each step widens one site, the noisiest first. Those in int4 all get int8 before any gets float."""
+        floats = ranked[: max(count - len(narrow), 0)]
+        return replace(
+            recipe, int8_sites=tuple(one for one in narrow[:count] if one not in floats), float_sites=floats
+        )
+
+    @cache
+    def headroom(count: int) -> float:
+        return headroom_of(make_plan(draft, widened(count)), len(tuning))
+
     count = 0
     for margin in MARGINS_DB:
-        count = bisect_left(
-            range(len(ranked)), margin, lo=count + 1, key=lambda size: headroom(ranked[:size])
-        )
-        if count >= len(ranked):  # a file with every site in float is not what was asked for
+        count = bisect_left(range(steps), margin, lo=count + 1, key=headroom)
+        if count >= steps:  # a file with every site in float is not what was asked for
             return
-        careful = replace(recipe, float_sites=ranked[:count])
-        yield careful, make_plan(draft, careful)
+        yield widened(count), make_plan(draft, widened(count))

@@ -86,7 +86,7 @@ def _grid(name: str, low: float, high: float) -> Grid:
 
 def _linear(projection: Projection, recipe: Recipe) -> tuple[Stored, Array]:
     moments = projection.moments
-    kernel = round_kernel(projection.weights, moments.covariance, recipe.bits, recipe.limit_pairs)
+    kernel = round_kernel(projection.weights, moments.covariance, 8, recipe.limit_pairs)
     # A column of zeros has a tiny scale, in whose steps its bias would not fit in 32 bits.
     scales = np.where(kernel.values.any(0), np.asarray(kernel.scales), np.max(np.asarray(kernel.scales)))
     kernel = replace(kernel, scales=scales)

@@ -21,15 +21,16 @@ class Recipe:
     symmetric: bool = False  # a token's own range has to be symmetric, and costs more than a shared one
     time_price: float = 0.0  # the error, as a share of a product's energy, that is as bad as twice its time
     half_arithmetic: bool = False  # let XNNPACK do the float work in fp16 where the core can
+    # The sites that get a wider type than `precision`, to reach the threshold.
+    int8_sites: tuple[str, ...] = ()
     float_sites: tuple[str, ...] = ()
 
     @property
     def is_quantized(self) -> bool:
         return self.precision not in FLOAT_PRECISIONS
 
-    @property
-    def bits(self) -> int:
-        return 4 if self.precision == "int4" else 8
+    def bits(self, site: str) -> int:
+        return 4 if self.precision == "int4" and site not in self.int8_sites else 8
 
 
 def float32_recipe(options: Options) -> Recipe:
@@ -46,7 +47,7 @@ def candidates_for(options: Options, is_one_layer: bool, generates: bool = False
         precision,
         options.min_snr or usual_snr,
         rotation=32 if precision == "int4" else 16,
-        limit_pairs=is_onnx and precision != "int4" and options.target != "pi5",
+        limit_pairs=is_onnx and options.target != "pi5",
         symmetric=is_onnx,
         # In a whole model the residual path dilutes each product's error.
         time_price=0 if precision != "int8" else CAREFUL_PRICE if is_one_layer else WHOLE_MODEL_PRICE,

@@ -25,12 +25,8 @@ def _rounded(projection: Projection, recipe: Recipe) -> Stored:
         second *= np.outer(projection.gain, projection.gain)
     if block > 1:
         second = rotate_rows(rotate_rows(np.pad(second, (0, -len(second) % block)), block).T, block)
-    return round_kernel(
-        projection.weights,
-        second,
-        8 if projection.window or projection.is_table else recipe.bits,
-        recipe.limit_pairs,
-    )
+    bits = 8 if projection.window or projection.is_table else recipe.bits(projection.weights.site)
+    return round_kernel(projection.weights, second, bits, recipe.limit_pairs and bits == 8)
 
 
 def round_weights(plan: Plan, recipe: Recipe) -> Plan:
