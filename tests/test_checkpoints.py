@@ -54,6 +54,13 @@ def test_each_kind_of_model_converts(deploy, tmp_path, format, name):
     assert lengths or "input" in model.task.preprocessing
 
 
+@pytest.mark.slow
+def test_local_attention_at_a_free_length(deploy, tmp_path, format):
+    model = deploy(checkpoint(tmp_path, "modernbert-mean"), format=format)
+    assert model.signature.is_free
+    assert agreement(recorded("transformers.npz", "modernbert-mean"), model.run, model.signature) > 90
+
+
 @pytest.fixture(scope="module")
 def encoder(format, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
@@ -147,6 +154,8 @@ def test_a_layers_inputs_come_from_the_blocks_before_it(tmp_path):
         ("dinov2", {"use_swiglu_ffn": True}, {}, "use_swiglu_ffn"),
         ("bert", {}, {"seq_len": 64}, "only 34 positions"),
         ("bert", {}, {"layer": 2}, "1  block1"),
+        ("modernbert-labels", {}, {"layer": 1}, "puts positions into its attention"),
+        ("modernbert-labels", {"norm_bias": False}, {}, "does not use: embeddings.norm.bias"),
         ("vit", {}, {"seq_len": 16}, "--seq-len does not apply"),
     ],
 )

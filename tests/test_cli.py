@@ -47,6 +47,22 @@ def test_the_main_job_is_quiet_and_says_what_to_do_next(tmp_path, format):
     )["passed"]
 
 
+@pytest.mark.parametrize(
+    ("config", "phrase"),
+    [
+        ({"model_type": "t5"}, "model type 't5'"),
+        ({"architectures": ["ModernBertForMultipleChoice"]}, "class ModernBertForMultipleChoice"),
+        ({"layer_types": ["full_attention"]}, "for each of its 3 blocks"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
+        ({"num_hidden_layers": 10**9}, "at most 1024"),
+    ],
+)
+def test_a_checkpoint_is_refused_from_its_config_without_tensorflow(tmp_path, config, phrase):
+    folder = checkpoint(tmp_path, "modernbert-labels", **config)
+    (folder / "model.safetensors").unlink()
+    assert_refused(light_cli("tflite", folder), phrase)
+
+
 def test_help_version_and_completion_need_no_tensorflow():
     assert "--calibration" in light_cli("tflite", "--help").stdout
     assert light_cli("--version").stdout == f"attn-export {attn_runtime.__version__}\n"

@@ -70,7 +70,7 @@ def test_tensors_as_older_checkpoints_hold_them(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma3"])
 def test_a_static_export_gives_every_positions_logits(deploy, tmp_path, format, name):
     model = deploy(decoder(tmp_path, name), format=format, stream=False, seq_len=[16, 32])
     assert agreement(name, model.run) > 90
@@ -93,6 +93,10 @@ def test_a_static_export_gives_every_positions_logits(deploy, tmp_path, format, 
         ("llama", {"num_key_value_heads": 3}, {}, "divides its 4 heads"),
         ("llama", {"rms_norm_eps": "small"}, {}, "expected a positive number"),
         ("llama-biased", {"mlp_bias": False}, {}, "does not use: layers.0.mlp.down_proj.bias"),
+        ("qwen3", {"use_sliding_window": True}, {}, "use_sliding_window"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, {}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, {}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5}}, {}, "a set for each layer type"),
         ("qwen2", {"use_sliding_window": True}, {}, "use_sliding_window"),
         ("llama", {}, {"seq_len": 49}, "only 48 positions"),
         ("llama", {}, {"seq_len": [16, 32]}, "one number, the context"),

@@ -24,7 +24,7 @@ NER, SQUAD = "dslim/bert-base-NER", "distilbert/distilbert-base-cased-distilled-
 SMALL = [MINILM, RERANKER, "intfloat/e5-small-v2", "facebook/dinov2-small", "openai/whisper-tiny"]
 LARGE = [NER, SQUAD, VIT, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
 LARGE += ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
-LARGE += ["sentence-transformers/all-mpnet-base-v2"]
+LARGE += ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"]
 HANDBOOK = ROOT / "examples/handbook.txt"
 
 large = pytest.mark.skipif(not os.environ.get("LARGE_MODELS"), reason="set LARGE_MODELS=1")

@@ -14,6 +14,7 @@ from attn_export.boards.guest import check_emulated, guest_python
 from tests import causal_models, int8_models, stock_files, user_code
 from tests.checkpoints import checkpoint, sentences
 from tests.conftest import ROOT, cli, run
+from tests.decoders import decoder
 from tests.reference import normal, random_weights
 
 pytestmark = pytest.mark.pi
@@ -63,6 +64,11 @@ KINDS = {
         )
         for name in ("convolutions", "rotary", "translator")
     },
+    "local attention": lambda path: (checkpoint(path, "modernbert-mean"), {"precision": "int8"}),
+    "sliding cache": lambda path: (
+        decoder(path, "gemma3", max_position_embeddings=160),
+        {"precision": "int8"},
+    ),
     "images": lambda path: (checkpoint(path, "vit"), {"precision": "int8"}),
     "audio": lambda path: (checkpoint(path, "whisper"), {"precision": "int8"}),
 }

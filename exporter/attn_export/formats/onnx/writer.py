@@ -23,6 +23,7 @@ from attn_export.streaming.graphs import forwards
 from attn_runtime.bundle.signature import BATCH, Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError, first_line
 
+_FILLED_IN = (*STAND_INS, "Erfc")  # tf2onnx leaves these to us
 _SAME_VALUES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -53,7 +54,7 @@ def _run_converter(function: Any) -> ir.Graph:
         model, _ = tf2onnx.convert.from_graph_def(
             **frozen(function),
             opset=OPSET,
-            custom_ops=dict.fromkeys(STAND_INS, "attn_export"),
+            custom_ops=dict.fromkeys(_FILLED_IN, "attn_export"),
         )
     except Exception as error:  # tf2onnx has no error type of its own
         raise AttnError(f"tf2onnx refused the model: {first_line(error)}.") from error
@@ -70,7 +71,7 @@ def _run_converter(function: Any) -> ir.Graph:
 
 
 def _is_known(node: ir.Node) -> bool:
-    return node.op_type in (*STAND_INS, "Erfc") or onnx.defs.has(node.op_type, OPSET)
+    return node.op_type in _FILLED_IN or onnx.defs.has(node.op_type, OPSET)
 
 
 def _is_returned(value: Value) -> bool:
@@ -86,7 +87,7 @@ def _fill_stand_ins(converted: ir.Graph, dialect: OnnxDialect) -> None:
             result = dialect.emitters[number](graph, *node.inputs)
             if node.inputs:  # shape inference does not know onnxruntime's own operators
                 result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(dialect.shapes[number])
-        elif node.op_type == "Erfc":  # exact GELU; tf2onnx leaves it in, though ONNX has no such operator
+        elif node.op_type == "Erfc":  # of exact GELU
             result = graph.node("Sub", graph.constant(np.float32(1)), graph.node("Erf", *node.inputs))
         elif node.op_type == "Sigmoid" and _is_returned(node.outputs[0]):
             # onnxruntime's is right to about 1e-7, which would turn any smaller probability into noise.
