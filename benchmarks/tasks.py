@@ -12,7 +12,8 @@ from typing import Any
 from unittest import mock
 
 import attn_runtime
-from attn_runtime.interpreters import backends, runner
+from attn_runtime import runner
+from attn_runtime.interpreters import backends
 from attn_runtime.model import Model
 from benchmarks.contest import Entry, ours
 from benchmarks.corpus import sentences

@@ -151,7 +151,7 @@ def test_lower_casing_as_in_sentence_transformers(tmp_path, name):
     tokenizer = Tokenizer(original.tokenizer)
     rows = [original.expected(tokenizer.encode(text, 32, False))["embedding"][0] for text in TEXTS]
     np.testing.assert_allclose(rows, recorded("texts.npz", f"lowered {name}")["embedding"], atol=1e-5)
-    assert tokenizer.spelling.splits_ideographs == (name != "accents kept")
+    assert tokenizer.token_format.splits_ideographs == (name != "accents kept")
 
 
 @pytest.mark.parametrize("name", ["roberta", "mpnet-labels"])

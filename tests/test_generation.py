@@ -1,4 +1,4 @@
-"""Writing text: sampling, stopping, whole characters, chat templates, and `generate` on tiny checkpoints."""
+"""Generation: sampling, stopping, whole characters, chat templates, and `generate` on tiny checkpoints."""
 
 import json
 import shutil
@@ -20,9 +20,9 @@ from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.tasks.generation import chat
+from attn_runtime.tasks.generation.completion import Completion
 from attn_runtime.tasks.generation.sampling import Sampler
-from attn_runtime.tasks.generation.stopping import Stops
-from attn_runtime.tasks.generation.writing import Writing
+from attn_runtime.tasks.generation.stops import Stops
 from attn_runtime.tasks.tokenizer import Tokenizer
 from tests.checkpoints import sentences, write_json
 from tests.conftest import OLD_PYTHON, ROOT, assert_refused, needs_old_python, run, runtime_cli
@@ -83,22 +83,22 @@ def tokenizer(request, tmp_path_factory):
         return Tokenizer(definition_of(checkpoint))
 
 
-def writing_of(tokenizer, text, stop=None, max_tokens=None):
+def completion_of(tokenizer, text, stop=None, max_tokens=None):
     """As from a model that writes this text, and then finds its context full."""
     source = (one for one in tokenizer.ids(text))
-    return Writing(source, tokenizer, Stops.of(stop, (), 320), max_tokens, 0, starts_text=True)
+    return Completion(source, tokenizer, Stops.of(stop, (), 320), max_tokens, 0, starts_text=True)
 
 
 def test_a_character_of_several_tokens_comes_whole(tokenizer):
     text = "the caf\u00e9 \u732b\U0001f600"
-    pieces = list(writing_of(tokenizer, text))
+    pieces = list(completion_of(tokenizer, text))
     assert ("".join(pieces), pieces[-2:]) == (text, ["\u732b", "\U0001f600"])
-    cut = writing_of(tokenizer, text, max_tokens=len(tokenizer.ids(text)) - 1)
+    cut = completion_of(tokenizer, text, max_tokens=len(tokenizer.ids(text)) - 1)
     assert ("".join(cut), cut.reason) == (text[:-1], "max_tokens")
 
 
 def test_text_waits_only_while_it_may_be_a_stop_string(tokenizer):
-    writing = writing_of(tokenizer, "the cat the x cat", stop=["t the y", "e x"])
+    writing = completion_of(tokenizer, "the cat the x cat", stop=["t the y", "e x"])
     assert list(writing) == ["th", "e ca", "t th"]
     assert (writing.reason, tokenizer.decode(writing.tokens)) == ("stop", "the cat the x")
 
@@ -106,7 +106,7 @@ def test_text_waits_only_while_it_may_be_a_stop_string(tokenizer):
 @given(st.text("cat é", max_size=20), st.lists(st.text("cat é", min_size=1, max_size=4), max_size=3))
 def test_no_stop_string_is_ever_shown(tokenizer, text, stops):
     text = f"a{text}"
-    writing = writing_of(tokenizer, text, stops)
+    writing = completion_of(tokenizer, text, stops)
     written = "".join(writing)
     assert not any(stop in written for stop in stops)
     if any(stop in text for stop in stops):

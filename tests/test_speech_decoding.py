@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from attn_runtime.bundle.transcription import Speech, Transcription
-from attn_runtime.tasks.speech.activity import CHUNK
 from attn_runtime.tasks.speech.decoding import TOKENS, decode
-from attn_runtime.tasks.speech.listener import Listener
 from attn_runtime.tasks.speech.segments import timed_pieces
+from attn_runtime.tasks.speech.vad import CHUNK
+from attn_runtime.tasks.speech.window_decoder import WindowDecoder
 from attn_runtime.tasks.speech.windows import Window
 from tests.checkpoints import recorded
 from tests.speech import CONTEXT, DRAWN, ENGLISH_ONLY, IDS, RATE, VOCABULARY, drawn_logits
@@ -121,8 +121,8 @@ def test_segments_and_where_the_next_window_starts(script, window, pieces, settl
 
 def heard(logits_after, window, timestamps=True):
     notes = []
-    listener = Listener(lambda _: Scripted(logits_after), TASK, "en", False, timestamps)
-    pieces, settled = listener.hear(window, notes)
+    decoder = WindowDecoder(lambda _: Scripted(logits_after), TASK, "en", False, timestamps)
+    pieces, settled = decoder.transcribe(window, notes)
     return [piece.tokens for piece in pieces], settled / RATE, "".join(notes)
 
 
@@ -154,8 +154,8 @@ def test_a_doubtful_language_is_detected_again():
     def logits_after(fed):
         return preferring([7, END][len(fed) - 2]) if fed[1:] else preferring(likeliest[-1])
 
-    listener = Listener(lambda _: Scripted(logits_after), task, None, False, False)
+    decoder = WindowDecoder(lambda _: Scripted(logits_after), task, None, False, False)
     for code, probability, expected in (("en", 0.4, "en"), ("de", 1, "de"), ("en", 1, "de")):
         likeliest.append(IDS[code])
-        listener.hear(window_of(3, (0, 3), probability=probability), [])
-        assert listener.language == expected
+        decoder.transcribe(window_of(3, (0, 3), probability=probability), [])
+        assert decoder.language == expected

@@ -18,7 +18,7 @@ from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import preferences
 from attn_runtime.tasks import images, labels, raw
-from attn_runtime.tasks.generation.generating import Generating
+from attn_runtime.tasks.generation.generator import Generating
 from attn_runtime.tasks.items import (
     IMAGES_AT_ONCE,
     Progress,
@@ -32,7 +32,7 @@ from attn_runtime.tasks.spans.answers import Answer
 from attn_runtime.tasks.spans.chunks import Chunk
 from attn_runtime.tasks.spans.entities import Entity
 from attn_runtime.tasks.spans.windows import Document
-from attn_runtime.tasks.speech.transcribing import Transcribing
+from attn_runtime.tasks.speech.transcriber import Transcribing
 from attn_runtime.tasks.tokenizer import Tokenizer, require_text
 
 

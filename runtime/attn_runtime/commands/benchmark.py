@@ -23,7 +23,7 @@ from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model, load
 from attn_runtime.streams.names import STEP
-from attn_runtime.streams.session import stream_length
+from attn_runtime.streams.stream import stream_length
 from attn_runtime.streams.whole import opened_for
 
 MIN_RUNS, MIN_WAITS, MAX_SECONDS = 5, 3, 3600

@@ -50,25 +50,25 @@ def run(model: Model, arguments: argparse.Namespace) -> None:
     turns = (("system", arguments.system), ("user", text))
     messages = [{"role": role, "content": content} for role, content in turns if content is not None]
     prompt = messages if arguments.chat or arguments.system is not None else text
-    writing = model.generate(prompt, **{name: getattr(arguments, name) for name in _SETTINGS})
+    completion = model.generate(prompt, **{name: getattr(arguments, name) for name in _SETTINGS})
     if arguments.json:
-        start, written = time.perf_counter(), "".join(writing)
+        start, written = time.perf_counter(), "".join(completion)
         record = {
             "text": written,
-            "reason": writing.reason,
-            "prompt_tokens": writing.prompt_tokens,
-            "tokens": writing.tokens,
+            "reason": completion.reason,
+            "prompt_tokens": completion.prompt_tokens,
+            "tokens": completion.tokens,
             "seconds": time.perf_counter() - start,
         }
         print(json.dumps(record))
         return
     try:
-        for piece in writing:
+        for piece in completion:
             sys.stdout.write(piece)
             sys.stdout.flush()
     finally:
         print()
-    if writing.reason == "context":
+    if completion.reason == "context":
         print(
             f"Note: the text ends here because the context of {model.signature.lengths[-1]} tokens is full.",
             file=console.terminal(),

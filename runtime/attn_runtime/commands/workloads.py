@@ -13,7 +13,7 @@ from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.task import Images, Text
 from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.model import Model
-from attn_runtime.streams.session import Stream
+from attn_runtime.streams.stream import Stream
 from attn_runtime.tasks import images
 from attn_runtime.tasks.items import token_limit
 from attn_runtime.tasks.speech import decoding, spectrogram

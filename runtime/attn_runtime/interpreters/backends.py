@@ -14,12 +14,12 @@ import numpy as np
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
-from attn_runtime.device.turns import Turns
+from attn_runtime.device.locks import SafeLock
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
-from attn_runtime.interpreters.tflite.graphs import TFLiteFile
-from attn_runtime.interpreters.tflite.loaded import Loaded
-from attn_runtime.streams.memory import Memory, Update
+from attn_runtime.interpreters.cache import KVCache, Update
+from attn_runtime.interpreters.tflite_file import TFLiteFile
+from attn_runtime.interpreters.tflite_graph import TFLiteGraph
 from attn_runtime.streams.names import ENTRY, STEP
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
@@ -40,7 +40,7 @@ class Interpreter(ABC):
     """Loads what a call needs when it first needs it. Any number of threads may call it."""
 
     def __init__(self, runtime: str, source: Source, threads: int) -> None:
-        self._runtime, self._source, self._threads, self._lock = runtime, source, threads, Turns()
+        self._runtime, self._source, self._threads, self._lock = runtime, source, threads, SafeLock()
         with self._loading():
             self._module = importlib.import_module(runtimes.MODULES[runtime])
 
@@ -64,7 +64,7 @@ class Interpreter(ABC):
         """Run one graph on inputs of exactly its types."""
 
     @abstractmethod
-    def step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
+    def step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
         """Run a graph of a stream, on these inputs and on `memory`, and update that."""
 
 
@@ -83,9 +83,12 @@ class _TFLite(Interpreter):
             max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // len(content)),
         )
         self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
-        self._narrow, self._wide = Turns(threads), Turns()  # a call for each core, or one on all of them
-        self._steppers: dict[str, dict[str, Loaded]] = {}  # by entry and graph; the longest unused first
-        self._stepping = Turns()  # streams take turns on one copy of the weights
+        self._narrow, self._wide = (
+            SafeLock(threads),
+            SafeLock(),
+        )  # a call a core, or one on all
+        self._steppers: dict[str, dict[str, TFLiteGraph]] = {}  # by entry and graph; the longest unused first
+        self._stepping = SafeLock()  # streams take turns on one copy of the weights
 
     def _take_idle(self, graph: str, threads: int) -> Any:
         for index in range(len(self._idle) - 1, -1, -1):
@@ -97,7 +100,7 @@ class _TFLite(Interpreter):
     def _build(self, graph: str, threads: int, content: bytes) -> Any:
         interpreter = self._module.Interpreter(model_content=content, num_threads=threads)
         if len(interpreter.get_signature_list()) == 1:
-            loaded = Loaded(interpreter, graph)
+            loaded = TFLiteGraph(interpreter, graph)
             loaded.prepare({})
             return loaded
         interpreter.allocate_tensors()  # with loops, only a signature runner reaches every graph
@@ -123,10 +126,10 @@ class _TFLite(Interpreter):
         self._idle.append((graph, threads, loaded))
         return outputs
 
-    def step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
+    def step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
         return self._stepping.run(self._step, graph, inputs, memory, update)
 
-    def _step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
+    def _step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
         loaded = self._steppers.pop(graph.entry.name, {})  # all, as the state may have to leave another
         stepper = loaded.pop(graph.graph, None)
         if stepper is None:
@@ -139,10 +142,10 @@ class _TFLite(Interpreter):
         self._steppers[graph.entry.name] = loaded
         return outputs
 
-    def _build_step(self, graph: Route, content: bytes) -> Loaded:
+    def _build_step(self, graph: Route, content: bytes) -> TFLiteGraph:
         interpreter = self._module.Interpreter(model_content=content, num_threads=graph.threads)
         updates = [state.update for state in graph.entry.state if graph.entry.name == STEP]
-        return Loaded(interpreter, graph.graph, updates)
+        return TFLiteGraph(interpreter, graph.graph, updates)
 
 
 class _Onnx(Interpreter):
@@ -172,7 +175,7 @@ class _Onnx(Interpreter):
         session, names = self._session(threads or self._threads)
         return dict(zip(names, session.run(names, inputs)))
 
-    def step(self, graph: Route, inputs: Arrays, memory: Memory | None, update: Update | None) -> Arrays:
+    def step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
         names = [spec.name for spec in graph.entry.outputs]
         choice = {} if graph.number is None else {ENTRY: np.array([graph.number], np.int64)}
         feed = {**(memory.given | memory.arrays if memory else {}), **inputs, **choice}

@@ -9,9 +9,9 @@ from attn_runtime.bundle.manifest import Manifest, Variant
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.interpreters import runtimes, workers
 from attn_runtime.interpreters.backends import Interpreter, Route
-from attn_runtime.streams.memory import Memory, Update
+from attn_runtime.interpreters.cache import KVCache, Update
 from attn_runtime.streams.names import STEP
-from attn_runtime.streams.session import stream_length
+from attn_runtime.streams.stream import stream_length
 
 
 class Stepping:
@@ -37,7 +37,7 @@ class Stepping:
         entry: Signature,
         graph: Lengths,
         arrays: Arrays,
-        memory: Memory | None = None,
+        memory: KVCache | None = None,
         update: Update | None = None,
     ) -> Arrays:
         key = entry.name, entry.graphs[0] if self.resizes(entry) else graph

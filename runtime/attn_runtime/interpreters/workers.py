@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from attn_runtime.device import system
-from attn_runtime.device.turns import Turns
+from attn_runtime.device.locks import SafeLock
 
 Progress = Callable[[int], object]
 
@@ -34,7 +34,7 @@ def workers_for(works: Sequence[float], threads: int, memory_bytes: int) -> int:
 def for_each(
     work: Callable[[int], None], items: Sequence[int], workers: int, progress: Progress | None = None
 ) -> None:
-    waiting, turns = iter(items), Turns()
+    waiting, turns = iter(items), SafeLock()
 
     def drain() -> None:
         try:

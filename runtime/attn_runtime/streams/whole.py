@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
-from attn_runtime.streams.session import Stream, sequence_inputs
+from attn_runtime.streams.stream import Stream, sequence_inputs
 
 
 class Streaming(Protocol):

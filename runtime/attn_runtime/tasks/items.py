@@ -13,7 +13,7 @@ from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import workers
-from attn_runtime.interpreters.runner import Runner
+from attn_runtime.runner import Runner
 
 IMAGES_AT_ONCE = 16  # prepared images are large
 Progress = Optional[workers.Progress]

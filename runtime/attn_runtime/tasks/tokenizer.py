@@ -26,7 +26,7 @@ _HIDDEN = [*range(33), *range(127, 161), 173]
 _UNHIDE = dict(enumerate(_HIDDEN, 256))
 
 
-class Spelling(NamedTuple):
+class TokenFormat(NamedTuple):
     """How the vocabulary writes its tokens."""
 
     continuation: str  # what WordPiece puts before a word's later pieces; empty for other models
@@ -90,7 +90,7 @@ def _portable(fields: dict[str, Any], version: str) -> dict[str, Any]:
     return {**fields, "padding": None, "truncation": None, "decoder": None}
 
 
-def _spelling(fields: dict[str, Any]) -> Spelling:
+def _spelling(fields: dict[str, Any]) -> TokenFormat:
     model = fields["model"]
     unknown = model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
     is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(fields.get("pre_tokenizer")))
@@ -102,7 +102,7 @@ def _spelling(fields: dict[str, Any]) -> Spelling:
         step["type"] == "Metaspace" and step.get("add_prefix_space", step.get("prepend_scheme") != "never")
         for step in steps
     )
-    return Spelling(
+    return TokenFormat(
         continuation,
         is_byte_level,
         unknown,
@@ -151,7 +151,7 @@ class Tokenizer:
             ) from None
         try:
             fields, version = json.loads(definition), tokenizers.__version__
-            self.spelling = _spelling(fields)
+            self.token_format = _spelling(fields)
             self._spaceless_starts = _without_metaspace(fields) if version.startswith("0.15.") else None
             self.added_tokens: list[dict[str, Any]] = fields.get("added_tokens", [])
             self.base_size = len(fields["model"]["vocab"])  # without the added tokens that extend it
@@ -198,7 +198,7 @@ class Tokenizer:
 
     def bytes_of(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. Special tokens add nothing."""
-        spelling, token_id = self.spelling, int(token_id)
+        spelling, token_id = self.token_format, int(token_id)
         if token_id in self._added and not (spelling.space and self._added[token_id]):
             return self._added[token_id]
         # A model's table may have more rows than there are tokens.
@@ -214,7 +214,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text of these tokens, with U+FFFD for bytes that are no character."""
         text = b"".join(map(self.bytes_of, ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self.spelling.adds_space else text
+        return text.removeprefix(" ") if self.token_format.adds_space else text
 
     def room(self, limit: int, texts: int = 1) -> int:
         """How many of `limit` tokens are left for the texts."""

@@ -8,7 +8,7 @@ from attn_runtime.bundle.manifest import TOKENIZER_FILE
 from attn_runtime.bundle.signature import Role
 from attn_runtime.bundle.task import Images, Text
 from attn_runtime.errors import AttnError
-from attn_runtime.interpreters.runner import Runner
+from attn_runtime.runner import Runner
 from attn_runtime.tasks.items import Encoder
 from attn_runtime.tasks.tokenizer import Tokenizer
 

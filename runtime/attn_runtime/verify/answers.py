@@ -10,9 +10,9 @@ import numpy as np
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Signature
-from attn_runtime.interpreters.runner import Runner
+from attn_runtime.runner import Runner
 from attn_runtime.streams.names import STEP
-from attn_runtime.streams.session import piece
+from attn_runtime.streams.stream import piece
 from attn_runtime.streams.whole import opened_for
 from attn_runtime.verify.measures import STREAMED, kept_tokens
 

@@ -19,7 +19,7 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from attn_runtime.errors import AttnError, first_line
-from attn_runtime.tasks.generation.turns import pieces_of, reply_ends
+from attn_runtime.tasks.generation.template_tokens import pieces_of, reply_ends
 
 OLDEST_JINJA = (3, 1, 6)  # earlier sandboxes have known ways out
 MEMORY_BYTES = 256 << 20

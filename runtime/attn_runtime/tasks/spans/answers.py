@@ -8,7 +8,7 @@ import numpy as np
 
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
-from attn_runtime.interpreters.runner import Runner
+from attn_runtime.runner import Runner
 from attn_runtime.tasks import items
 from attn_runtime.tasks.spans.windows import Document, Window
 from attn_runtime.tasks.tokenizer import Tokenizer

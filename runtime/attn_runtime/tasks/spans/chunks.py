@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
-from attn_runtime.interpreters.runner import Runner
+from attn_runtime.runner import Runner
 from attn_runtime.tasks import items
 from attn_runtime.tasks.spans.windows import Document
 from attn_runtime.tasks.tokenizer import Tokenizer

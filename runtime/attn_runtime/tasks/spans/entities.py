@@ -9,7 +9,7 @@ import numpy as np
 
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.task import Classification
-from attn_runtime.interpreters.runner import Runner
+from attn_runtime.runner import Runner
 from attn_runtime.tasks import items, labels
 from attn_runtime.tasks.spans.windows import Document
 from attn_runtime.tasks.spans.words import Word

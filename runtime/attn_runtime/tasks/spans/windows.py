@@ -25,7 +25,7 @@ class Document:
     @classmethod
     def of(cls, tokenizer: Tokenizer, text: str, label: str) -> Document:
         ids = tokenizer.ids(text, label)
-        return cls(text, ids, words_of(text, tokenizer.pieces(ids), tokenizer.spelling))
+        return cls(text, ids, words_of(text, tokenizer.pieces(ids), tokenizer.token_format))
 
     def windows(self, room: int, overlap: int) -> list[Window]:
         """Each has at most `room` tokens, and shares at most `overlap` with the next. Words stay whole."""

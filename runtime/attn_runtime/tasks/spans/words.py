@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from attn_runtime.tasks.tokenizer import Spelling
+from attn_runtime.tasks.tokenizer import TokenFormat
 
 _SPACE_MARK = "\u2581"  # SentencePiece's
 _LOOK_AHEAD = 10_000  # characters that a run of unknown tokens may cover
@@ -46,11 +46,11 @@ def _within(character: str, blocks: Sequence[tuple[int, int]]) -> bool:
     return any(low <= ord(character) <= high for low, high in blocks)
 
 
-def _ends_a_word(character: str, spelling: Spelling) -> bool:
-    if character.isspace() or not spelling.continuation:
+def _ends_a_word(character: str, form: TokenFormat) -> bool:
+    if character.isspace() or not form.continuation:
         return character.isspace()
     is_punctuation = character in string.punctuation or unicodedata.category(character)[0] == "P"
-    return is_punctuation or (spelling.splits_ideographs and _within(character, _IDEOGRAPHS))
+    return is_punctuation or (form.splits_ideographs and _within(character, _IDEOGRAPHS))
 
 
 def _is_letter(character: str) -> bool:
@@ -90,13 +90,13 @@ class _Matcher:
             end += 1
         return self.owners[start], end
 
-    def end_of_word(self, spelling: Spelling, limit: int) -> int:
+    def end_of_word(self, form: TokenFormat, limit: int) -> int:
         """It looks no further than `limit`, as a text without spaces is one word."""
         stop = min(self.at + 1, limit)
         while stop < limit:
             left, right = self.owners[stop - 1], self.owners[stop]
             between = self.text[left : right + 1]
-            if left != right and any(_ends_a_word(one, spelling) for one in between):
+            if left != right and any(_ends_a_word(one, form) for one in between):
                 break
             stop += 1
         return stop
@@ -107,33 +107,33 @@ class _Matcher:
         return max(self.folded.find(wanted, self.at, self.at + _LOOK_AHEAD), self.at)
 
 
-def _spans(text: str, plain: Sequence[str], spelling: Spelling) -> Iterator[tuple[int, int] | None]:
+def _spans(text: str, plain: Sequence[str], form: TokenFormat) -> Iterator[tuple[int, int] | None]:
     """Each token's characters, or None if it has none of its own."""
-    if not (spelling.continuation or spelling.is_byte_level):
+    if not (form.continuation or form.is_byte_level):
         text, plain = text.replace(_SPACE_MARK, " "), [piece.replace(_SPACE_MARK, " ") for piece in plain]
     matcher = _Matcher(text)
     folded = ["".join(map(_folded, piece)) for piece in plain]
-    known = [at for at, piece in enumerate(plain) if folded[at] and piece != spelling.unknown]
+    known = [at for at, piece in enumerate(plain) if folded[at] and piece != form.unknown]
     for index, wanted in enumerate(folded):
         if matcher.folded.startswith(wanted, matcher.at):
             yield matcher.take(matcher.at + len(wanted))
-        elif plain[index] != spelling.unknown:  # the normalizer dropped or replaced something
+        elif plain[index] != form.unknown:  # the normalizer dropped or replaced something
             matcher.at = matcher.next_place(wanted)
             yield matcher.take(matcher.at + len(wanted) * matcher.folded.startswith(wanted, matcher.at))
-        elif spelling.continuation:  # WordPiece's unknown token stands for one whole word
-            yield matcher.take(matcher.end_of_word(spelling, len(matcher.folded)))
+        elif form.continuation:  # WordPiece's unknown token stands for one whole word
+            yield matcher.take(matcher.end_of_word(form, len(matcher.folded)))
         else:  # and SentencePiece's for a run of characters
             following = bisect(known, index)
             stop = matcher.next_place(folded[known[following]] if following < len(known) else None)
-            yield matcher.take(matcher.end_of_word(spelling, stop))
+            yield matcher.take(matcher.end_of_word(form, stop))
 
 
-def words_of(text: str, pieces: Sequence[str], spelling: Spelling) -> list[Word]:
+def words_of(text: str, pieces: Sequence[str], form: TokenFormat) -> list[Word]:
     """`pieces` are the text's tokens, as the vocabulary writes them. Tokens of white space are in no word."""
-    mark = spelling.continuation
-    plain = list(_decoded(pieces)) if spelling.is_byte_level else [one.removeprefix(mark) for one in pieces]
+    mark = form.continuation
+    plain = list(_decoded(pieces)) if form.is_byte_level else [one.removeprefix(mark) for one in pieces]
     words: list[Word] = []
-    for index, span in enumerate(_spans(text, plain, spelling)):
+    for index, span in enumerate(_spans(text, plain, form)):
         last = words[-1] if words and words[-1].stop == index < words[-1].first + _LONGEST_WORD else None
         if span is None:  # white space, an accent, or the later bytes of a character
             if last and not (plain[index].isspace() or _SPACE_MARK in plain[index]):

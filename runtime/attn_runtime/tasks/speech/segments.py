@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from attn_runtime.tasks.speech.activity import CHUNK
+from attn_runtime.tasks.speech.vad import CHUNK
 from attn_runtime.tasks.speech.windows import LONG_PAUSE, MARGIN, Window
 
 SLACK = MARGIN // 2  # how far Whisper's times and the detector's usually differ

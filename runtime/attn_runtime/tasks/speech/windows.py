@@ -12,8 +12,8 @@ import numpy as np
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.transcription import Speech
 from attn_runtime.tasks.items import Progress
-from attn_runtime.tasks.speech.activity import CHUNK, LIKELY, RATE, SURE, Detector, runs
 from attn_runtime.tasks.speech.spectrogram import log_mel
+from attn_runtime.tasks.speech.vad import CHUNK, LIKELY, RATE, SURE, Detector, runs
 
 # In samples, at the detector's rate.
 MARGIN = 16 * CHUNK  # half a second, kept before a voice, whose start may be too soft to notice

@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import numpy as np
 
 from attn_runtime.arrays import Array
-from attn_runtime.streams.session import Stream
-from attn_runtime.tasks.generation.stopping import Stops
+from attn_runtime.streams.stream import Stream
+from attn_runtime.tasks.generation.stops import Stops
 from attn_runtime.tasks.tokenizer import Tokenizer
 
 
@@ -23,7 +23,7 @@ def tokens_after(
         yield ids[0]
 
 
-class Writing(Iterator[str]):
+class Completion(Iterator[str]):
     """The new text, in pieces of whole characters. The model runs only while a piece is being asked for.
 
     `reason` is None until the text has ended, and then "stop", "max_tokens", "context" or "error".
@@ -44,7 +44,7 @@ class Writing(Iterator[str]):
         self.reason: str | None = None
         self._source, self._tokenizer, self._stops, self._max_tokens = source, tokenizer, stops, max_tokens
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unwanted = " " * (starts_text and tokenizer.spelling.adds_space)
+        self._unwanted = " " * (starts_text and tokenizer.token_format.adds_space)
         self._held = ""  # what may be the start of a stop string
 
     def __next__(self) -> str:

@@ -23,7 +23,7 @@ from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
 from attn_runtime.interpreters.backends import Interpreter, open_interpreter
 from attn_runtime.interpreters.stepping import Stepping
-from attn_runtime.streams.session import Stream
+from attn_runtime.streams.stream import Stream
 from attn_runtime.streams.whole import whole_run
 
 MAX_THREADS = 256

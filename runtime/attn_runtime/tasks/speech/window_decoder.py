@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.transcription import Transcription
-from attn_runtime.streams.session import Stream
+from attn_runtime.streams.stream import Stream
 from attn_runtime.tasks.speech.decoding import FEATURES, LOOP_TOKENS, MAX_LOOPS, Decoded, decode
 from attn_runtime.tasks.speech.segments import Piece, timed_pieces
 from attn_runtime.tasks.speech.windows import Window
@@ -15,7 +15,7 @@ CERTAIN = 0.8  # a language this probable, in a window with speech, holds for th
 TOKENS_A_SECOND = 10  # nobody repeats a word faster
 
 
-class Listener:
+class WindowDecoder:
     def __init__(
         self,
         open_stream: Callable[[Arrays], Stream],
@@ -29,7 +29,7 @@ class Listener:
         self._stream: Stream | None = None
         self.language, self._certainty = language, float(language is not None)
 
-    def hear(self, window: Window, notes: list[str]) -> tuple[list[Piece], int]:
+    def transcribe(self, window: Window, notes: list[str]) -> tuple[list[Piece], int]:
         """What is said in the window, and how many of its samples that settles."""
         if window.is_cut and not self._timestamps:
             window = window.until_quietest()

@@ -7,16 +7,16 @@ from collections.abc import Collection
 from typing import Any
 
 from attn_runtime.arrays import Arrays
-from attn_runtime.streams.memory import Memory, Update
+from attn_runtime.interpreters.cache import KVCache, Update
 
 
-class Loaded:
+class TFLiteGraph:
     """After an exception it must not be called again: it may be half resized, or a traceback may hold a view
     of a tensor. A stream that lent it state can still take that back, as nothing changes before it has.
     """
 
     def __init__(self, interpreter: Any, graph: str, updates: Collection[str] = ()) -> None:
-        """The interpreter has this one signature. `updates` are the outputs that only a `Memory` reads."""
+        """The interpreter has this one signature. `updates` are the outputs that only a `KVCache` reads."""
         self._interpreter = interpreter
         runner = interpreter.get_signature_runner(graph)
         given, made = runner.get_input_details(), runner.get_output_details()
@@ -27,10 +27,10 @@ class Loaded:
             {name: interpreter.tensor(one["index"]) for name, one in side.items()} for side in (given, made)
         )
         self._answers = [(name, one["index"]) for name, one in made.items() if name not in updates]
-        self._lenders: weakref.WeakSet[Memory] = weakref.WeakSet()  # at most one
+        self._lenders: weakref.WeakSet[KVCache] = weakref.WeakSet()  # at most one
         self._is_allocated = False
 
-    def __call__(self, arrays: Arrays, memory: Memory | None = None, update: Update | None = None) -> Arrays:
+    def __call__(self, arrays: Arrays, memory: KVCache | None = None, update: Update | None = None) -> Arrays:
         is_ready = self._is_allocated and (memory is None or memory.lent is self._inputs)
         for name, array in arrays.items():
             is_ready = is_ready and array.shape == self._shapes[name]
@@ -49,7 +49,7 @@ class Loaded:
                 memory.take_back()
         self._lenders.clear()
 
-    def prepare(self, arrays: Arrays, memory: Memory | None = None) -> None:
+    def prepare(self, arrays: Arrays, memory: KVCache | None = None) -> None:
         self.release()
         if memory:
             memory.take_back()  # from another graph

@@ -9,7 +9,7 @@ import numpy as np
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.manifest import Manifest
 from attn_runtime.bundle.signature import Lengths, Signature
-from attn_runtime.streams.memory import Memory, Update
+from attn_runtime.interpreters.cache import KVCache, Update
 from attn_runtime.streams.names import DISTANCES, LAST, NEW_DISTANCES, POSITIONS, STEP
 
 FEW_PLACES, SPARE_SHARE = 32, 8  # a cache grows by that many places, or by that part of its size
@@ -27,7 +27,7 @@ class Engine(Protocol):
         entry: Signature,
         graph: Lengths,
         arrays: Arrays,
-        memory: Memory | None = None,
+        memory: KVCache | None = None,
         update: Update | None = None,
     ) -> Arrays: ...
 
@@ -37,7 +37,7 @@ class Cursor:
         """`length` is the model's. The cache is a ring of `room` places."""
         self._engine, self._step, self._length, self._room = engine, step, length, room
         self._reads, self._is_free = {spec.name for spec in step.inputs}, engine.resizes(step)
-        self._memory = Memory(step, given, self._places(1) if DISTANCES in self._reads else 0)
+        self._memory = KVCache(step, given, self._places(1) if DISTANCES in self._reads else 0)
         self.position = 0
 
     def fitting(self, waiting: int, every: bool) -> int:

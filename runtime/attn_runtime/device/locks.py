@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-class Turns:
+class SafeLock:
     """Lets `count` threads run at once.
 
     An interrupt can fall between taking a lock and noting that, or just before the release. An RLock knows

@@ -8,9 +8,9 @@ from functools import cached_property
 from attn_runtime.bundle.generation import Generation
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks.generation.chat import Chat, Messages
+from attn_runtime.tasks.generation.completion import Completion, tokens_after
 from attn_runtime.tasks.generation.sampling import Sampler, require_whole
-from attn_runtime.tasks.generation.stopping import Stops
-from attn_runtime.tasks.generation.writing import Writing, tokens_after
+from attn_runtime.tasks.generation.stops import Stops
 from attn_runtime.tasks.tokenizer import Tokenizer
 from attn_runtime.tasks.tokenizing import Tokenizing
 
@@ -26,7 +26,7 @@ class Generating(Tokenizing):
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | int | Iterable[str | int] | None = None,
-    ) -> Writing:
+    ) -> Completion:
         """An iterator of the text that continues a string, or that answers a list of messages.
 
         It is greedy unless given a `temperature`, `top_k` or `top_p`. It ends at one of the model's stop
@@ -56,7 +56,7 @@ class Generating(Tokenizing):
                 f"{what}, or export with a larger --seq-len."
             )
         continues = isinstance(prompt, str) and bool(prompt)
-        return Writing(
+        return Completion(
             tokens_after(stream, ids, sampler), tokenizer, stops, max_tokens, len(ids), not continues
         )
 

@@ -23,7 +23,7 @@ class Update(NamedTuple):
     places: int  # how many the caches have from then on
 
 
-class Memory:
+class KVCache:
     """The state inputs of a step. Caches are [1, heads, places, depth], and are written in place.
 
     An interpreter that cannot read arrays where they are borrows the state, and has it in its own tensors

@@ -13,10 +13,10 @@ from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.manifest import Manifest
 from attn_runtime.bundle.signature import Lengths, Signature, TensorSpec
-from attn_runtime.device.turns import Turns
+from attn_runtime.device.locks import SafeLock
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.cursor import Cursor, Engine
 from attn_runtime.streams.names import CACHE, DISTANCES, POSITIONS, RECURRENT, START, STEP, SUM
+from attn_runtime.streams.steps import Cursor, Engine
 
 
 def _as_the_user_sees(entry: Signature) -> Signature:
@@ -90,7 +90,7 @@ class Stream:
             raise AttnError(
                 f"window is {window!r}; expected a whole number from 2 to {length}, the model's length."
             )
-        self._engine, self.signature, self._turns = engine, _as_the_user_sees(step), Turns()
+        self._engine, self.signature, self._lock = engine, _as_the_user_sees(step), SafeLock()
         self._new_cursor = partial(Cursor, engine, step, length=length, room=int(window or length))
         self._restart_at = int(window) if window and _starts_again(step) else 0
         self.limit = length if window is None and reads & {POSITIONS, DISTANCES} else None
@@ -109,7 +109,7 @@ class Stream:
 
     def reset(self, given: Any = None) -> None:
         """Forget every position. The inputs that came whole stay, unless new ones are `given`."""
-        self._turns.run(self._reset, given)
+        self._lock.run(self._reset, given)
 
     def _reset(self, given: Any) -> None:
         old = self._sequence
@@ -133,11 +133,11 @@ class Stream:
 
     def feed(self, given: Any) -> Arrays:
         """Take new positions, [1, n, ...] by name or as one bare array, and return their outputs."""
-        return self._turns.run(self._take, given, True)
+        return self._lock.run(self._take, given, True)
 
     def advance(self, given: Any) -> Arrays:
         """As `feed`, but return only the last position's outputs, which a language model does much faster."""
-        return self._turns.run(self._take, given, False)
+        return self._lock.run(self._take, given, False)
 
     def _take(self, given: Any, every: bool) -> Arrays:
         arrays, (count,) = _validated(self.signature, given)

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable
 from typing import TypeVar
 
-from attn_runtime.device.turns import Turns
+from attn_runtime.device.locks import SafeLock
 
 Built = TypeVar("Built")
 # Field numbers in TFLite's schema: of Model, and of SignatureDef.
@@ -21,7 +21,7 @@ _SUBGRAPHS, _SIGNATURES, _KEY, _SUBGRAPH_INDEX = 2, 7, 2, 4
 class TFLiteFile:
     def __init__(self, content: bytes) -> None:
         """Takes `content` over: it must be read from a checked file, and used by nothing else."""
-        self._content, self._turns = content, Turns()
+        self._content, self._lock = content, SafeLock()
         self._original: dict[int, int] = {}  # position -> word, wherever one was ever changed
 
     def _word(self, at: int, kind: str = "<I") -> int:
@@ -61,7 +61,7 @@ class TFLiteFile:
 
     def load(self, graph: str, build: Callable[[bytes], Built], is_alone: bool = False) -> Built:
         """`build` on the file with only that graph. `is_alone` says that it is known to call no other."""
-        return self._turns.run(self._load, graph, build, is_alone)
+        return self._lock.run(self._load, graph, build, is_alone)
 
     def _load(self, graph: str, build: Callable[[bytes], Built], is_alone: bool) -> Built:
         self._write(self._original)  # first and not last, so it does not matter how the load before ended

@@ -11,11 +11,11 @@ from attn_runtime.bundle.manifest import TOKENIZER_FILE
 from attn_runtime.bundle.task import Audio
 from attn_runtime.bundle.transcription import Speech, Transcription
 from attn_runtime.errors import AttnError
-from attn_runtime.interpreters.runner import Runner
+from attn_runtime.runner import Runner
 from attn_runtime.tasks.items import Progress
 from attn_runtime.tasks.speech.audio import blocks_of
 from attn_runtime.tasks.speech.decoding import ENGLISH
-from attn_runtime.tasks.speech.listener import Listener
+from attn_runtime.tasks.speech.window_decoder import WindowDecoder
 from attn_runtime.tasks.speech.windows import Recording
 from attn_runtime.tasks.tokenizer import Tokenizer
 
@@ -58,14 +58,14 @@ class Transcribing(Runner):
         translate = task.translates if translate is None else translate
         timestamps = task.timestamps if timestamps is None else timestamps
         language, rate = _chosen_language(task, language, translate), settings.sample_rate
-        listener = Listener(self.stream, task, language, translate, timestamps)
+        decoder = WindowDecoder(self.stream, task, language, translate, timestamps)
         texts: list[str] = []
         segments: list[Segment] = []
         notes: list[str] = []
         with closing(blocks_of(audio, rate, sample_rate, notes)) as blocks:
             recording = Recording(settings, blocks, notes, progress, vad)
             while window := recording.next_window():
-                pieces, settled = listener.hear(window, notes)
+                pieces, settled = decoder.transcribe(window, notes)
                 for piece in pieces:
                     if (text := self._vocabulary.decode(piece.tokens)).strip():
                         if texts and not timestamps and text[0].isascii() and not text[0].isspace():
@@ -75,7 +75,7 @@ class Transcribing(Runner):
                         start, end = (max((window.start + time) / rate, done) for time in piece[:2])
                         segments.append(Segment(start, end, text.strip()))
                 recording.skip(settled)
-        return Transcript("".join(texts).strip(), listener.language if texts else language, segments, notes)
+        return Transcript("".join(texts).strip(), decoder.language if texts else language, segments, notes)
 
     def _transcription(self) -> tuple[Transcription, Speech]:
         task, settings = self.task, self.task.preprocessor
