@@ -80,9 +80,17 @@ def main(bundle, expected, window, rounds):
         assert is_right(outputs, ys[number : number + 1, first : at + count]), f"wrong at {at}"
         assert stream.position == at + count
 
+    def trim(stream, count):
+        at = stream.position
+        try:
+            interrupter.completes("trim", lambda: stream.trim(count))
+        except attn_runtime.AttnError as error:
+            assert "reset()" in str(error) and stream.position == at
+        assert stream.position in (at - count, at)
+
     for _ in range(int(rounds)):
         number = choice(range(len(streams)))
-        stream, kind = streams[number], choice(["feed"] * 8 + ["advance"] * 4 + ["run", "reset"])
+        stream, kind = streams[number], choice(["feed"] * 8 + ["advance"] * 4 + ["run", "reset", "trim"])
         at = stream.position
         count = min(choice([1, 1, 1, 2, 20]), length - at)
         if kind == "run":
@@ -92,19 +100,16 @@ def main(bundle, expected, window, rounds):
             if interrupter.completes("reset", lambda stream=stream: stream.reset(data or None)):
                 suspects.discard(number)
             assert stream.position in (0, at)
+        elif kind == "trim":
+            trim(stream, min(count, at))
         elif number in suspects:
             suspects.remove(number)
-            try:
-                take(number, kind, count)
-                outcomes.add("right")
-            except attn_runtime.AttnError as error:
-                assert "reset()" in str(error)
-                outcomes.add("refused")
-                in_another_thread(stream.reset)
-                in_another_thread(lambda number=number: take(number, "feed", choice(range(1, length))))
+            in_another_thread(lambda task=(number, kind, count): take(*task))
         elif not interrupter.completes(count, lambda task=(number, kind, count): take(*task)):
             suspects.add(number)
-    assert outcomes == {"right", "refused"}, outcomes
+            assert at <= stream.position <= at + count
+            outcomes.add(stream.position > at)
+    assert outcomes == {False, True}, "interrupts should fall both before and after a step counts"
     print(len(interrupter.kept), "interrupts")
 
 

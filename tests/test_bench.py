@@ -10,7 +10,7 @@ import attn_export
 import attn_runtime
 from attn_export.commands.report import speed
 from attn_runtime.commands import benchmark, display, workloads
-from attn_runtime.interpreters.stepping import Stepping
+from attn_runtime.streams.steps import StepRunner
 from attn_runtime.tasks.speech import spectrogram
 from tests.checkpoints import checkpoint
 from tests.decoders import decoder
@@ -41,7 +41,7 @@ def clock(monkeypatch):
 def test_a_clip_takes_its_spectrogram_the_encoder_and_the_decoder(export, tmp_path, clock, monkeypatch):
     bundle = export(whisper(tmp_path)).bundle
     clock(spectrogram, "log_mel", lambda *_: 100)
-    clock(Stepping, "call", lambda _, entry, *rest: 1000 if entry.name == "start" else 1)
+    clock(StepRunner, "call", lambda _, entry, *rest: 1000 if entry.name == "start" else 1)
     result = attn_runtime.bench(bundle, seconds=0.01)
     (wait,) = result.waits
     expected = pytest.approx(1100 + int(wait.what.split()[-2]))
@@ -55,7 +55,7 @@ def test_a_clip_takes_its_spectrogram_the_encoder_and_the_decoder(export, tmp_pa
 
 def test_a_language_model_has_a_first_token_and_a_rate(export, tmp_path, clock):
     bundle = export(decoder(tmp_path, "llama"), seq_len=32).bundle
-    clock(Stepping, "call", lambda _, entry, graph, *rest: 10 + graph[0])
+    clock(StepRunner, "call", lambda _, entry, graph, *rest: 10 + graph[0])
     result = attn_runtime.bench(bundle, seconds=0.01)
     assert [one.p50_ms for one in result.waits] == pytest.approx([10 + 16, 10 + 1])
     assert result.tokens_per_second == pytest.approx(1000 / 11)
@@ -63,7 +63,7 @@ def test_a_language_model_has_a_first_token_and_a_rate(export, tmp_path, clock):
 
 def test_a_stream_is_tuned_for_its_steps(export, clock):
     bundle = export(causal=True, stream=True, d_model=32).bundle
-    clock(Stepping, "call", lambda *_: 2)
+    clock(StepRunner, "call", lambda *_: 2)
     clock(attn_runtime.Model, "run", lambda *_: 50)
     assert attn_runtime.tune(bundle, seconds=0.01).winner.p50_ms == pytest.approx(2)
 

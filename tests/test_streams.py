@@ -164,6 +164,36 @@ def test_a_full_cache_and_bad_input_are_errors_that_lose_nothing(layer):
         model.stream(x)
 
 
+def test_a_trimmed_stream_is_one_that_never_took_those_positions(layer):
+    model, x, other = layer[1], readings(LONG), readings(LONG, seed=1)
+    stream, bystander = model.stream(), model.stream()
+    for kept, wrong in [(0, 3), (5, 1), (9, LONG - 9), (140, 4)]:
+        if stream.position < kept:
+            stream.feed(x[:, stream.position : kept])
+        stream.feed(1e15 * other[:, :wrong])
+        stream.trim(wrong - 1)
+        bystander.feed(other[:, :1])  # in TFLite it takes over the graph, between the two
+        stream.trim(1)
+        assert stream.position == kept
+        expected = model.stream().feed(x[:, : kept + 2])["output"][:, kept:]
+        np.testing.assert_allclose(stream.feed(x[:, kept : kept + 2])["output"], expected, atol=2e-4)
+
+
+def test_a_trim_that_cannot_be_right_is_refused(layer):
+    (original, model), x = layer, readings(9)
+    stream = model.stream(window=7)
+    stream.feed(x[:, :7])
+    for bad in (-1, 8, 1.0, True, None):
+        with pytest.raises(AttnError, match="whole number from 0 to 7"):
+            stream.trim(bad)
+    stream.trim(2)
+    stream.feed(x[:, 5:8])
+    with pytest.raises(AttnError, match="window of 7 has dropped"):
+        stream.trim(1)
+    stream.trim(0)
+    np.testing.assert_allclose(stream.feed(x[:, 8:])["output"], original(x[:, 2:])[:, -1:], atol=2e-4)
+
+
 @pytest.mark.parametrize("window", [7, LONG])
 def test_a_sliding_layer_sees_exactly_its_window(layer, window):
     (original, model), x = layer, readings(2 * LONG + 9)
@@ -183,6 +213,12 @@ def test_a_model_with_positions_starts_again_from_half_its_window(deploy):
     for at in (9, 10, 14, 15, 33, 49):
         start = max(at // 5 - 1, 0) * 5
         np.testing.assert_allclose(got[:, at], original(ids[:, start : at + 1])[:, -1], atol=1e-5)
+    stream = model.stream(window=10)
+    stream.feed(np.concatenate([ids[:, :15], ids[:, :3]], 1))
+    with pytest.raises(AttnError, match="started again 3 positions ago"):
+        stream.trim(4)
+    stream.trim(3)
+    np.testing.assert_allclose(fed(stream, {"x": ids}, [15, 50])[0], got[:, 15:], atol=1e-5)
 
 
 @pytest.mark.slow
@@ -192,6 +228,8 @@ def test_a_running_sum_is_windowed_by_starting_again(deploy):
     (got,) = fed(stream, {"x": x}, [0, 1, 14, 50])
     np.testing.assert_allclose(got, restarting(original, x, 10), atol=2e-4)
     assert np.abs(got - original(x)).max() > 0.1
+    with pytest.raises(AttnError, match="running sums cannot go back"):
+        stream.trim(1)
 
 
 @pytest.mark.slow
@@ -270,7 +308,7 @@ def test_a_bare_onnx_file_lists_its_inputs_quietly(layer, format):
 
 
 @needs_old_python
-def test_static_graphs_slide_and_take_turns(layer, tmp_path):
+def test_static_graphs_slide_trim_and_take_turns(layer, tmp_path):
     (original, model), x = layer, readings(LONG + 20)
     np.save(tmp_path / "x.npy", x)
     script = (
@@ -278,6 +316,7 @@ def test_static_graphs_slide_and_take_turns(layer, tmp_path):
         "model, x = attn_runtime.load(sys.argv[1]), np.load('x.npy')\n"
         "one, other = model.stream(window=140), model.stream()\n"
         "for part in np.split(x, [1, 70, 71, 135, 150], 1):\n"
+        "    if one.position < 72: one.feed(-x[:, :65]); one.trim(65)\n"
         "    other.feed(-part[:, :20]); last = one.feed(part)\n"
         "np.save('y.npy', last['output'])"
     )

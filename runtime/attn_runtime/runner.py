@@ -22,9 +22,8 @@ from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
 from attn_runtime.interpreters.backends import Interpreter, open_interpreter
-from attn_runtime.interpreters.stepping import Stepping
+from attn_runtime.streams.steps import StepRunner, sequence_inputs
 from attn_runtime.streams.stream import Stream
-from attn_runtime.streams.whole import whole_run
 
 MAX_THREADS = 256
 Kind = TypeVar("Kind", bound=Task)
@@ -44,7 +43,7 @@ class Runner:
                 f"the model needs about {variant.memory_bytes >> 20} MiB and {available >> 20} MiB are free. "
                 "Export it with a smaller --seq-len or --batch, or with --no-attention-weights."
             )
-        self._resizes = self.signature.is_free and runtimes.can_resize(self.runtime)
+        self._resizes = runtimes.resizes(self.runtime, self.signature)
         self._routes: dict[Lengths, tuple[str, int]] = {}
         self._direct: dict[Any, tuple[str, int]] = {}  # by the inputs' layout
         self._open()
@@ -108,13 +107,19 @@ class Runner:
     def _in_order(self, outputs: Arrays) -> Arrays:
         return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
 
-    def stream(self, given: Any = None, *, window: int | None = None) -> Stream:
-        """Start a sequence. `given` holds the model's other inputs, if it has any that come whole.
-
-        With a `window`, the stream never fills, and forgets what is further back than that.
-        """
-        steps = Stepping(self.bundle.manifest, self.variant, self.runtime, self.threads, self._opened)
+    def stream(self, given: Any = None, window: int | None = None) -> Stream:
+        steps = StepRunner(self.bundle.manifest, self.variant, self.runtime, self.threads, self._opened)
         return Stream(steps, given, window)
+
+    def stream_for(self, row: Arrays) -> tuple[Stream, Arrays]:
+        """A stream that has the row's inputs that come whole, and the sequences to feed it."""
+        sequences = {spec.name: row[spec.name] for spec in sequence_inputs(self.bundle.manifest)}
+        others = {name: array for name, array in row.items() if name not in sequences}
+        return self.stream(others or None), sequences
+
+    def _run_as_stream(self, row: Arrays) -> Arrays:
+        stream, sequences = self.stream_for(row)
+        return self._in_order(stream.outputs | stream.feed(sequences))
 
     def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
         """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""
@@ -156,7 +161,7 @@ class Runner:
         graph = signature.graph_for(lengths)
         if signature.only_streams:
             return inputs.concatenate(
-                [whole_run(self, inputs.take_rows(arrays, [row])) for row in range(rows)]
+                [self._run_as_stream(inputs.take_rows(arrays, [row])) for row in range(rows)]
             )
         if self._resizes:
             graph = lengths

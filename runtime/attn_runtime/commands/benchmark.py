@@ -23,8 +23,7 @@ from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model, load
 from attn_runtime.streams.names import STEP
-from attn_runtime.streams.stream import stream_length
-from attn_runtime.streams.whole import opened_for
+from attn_runtime.streams.steps import stream_length
 
 MIN_RUNS, MIN_WAITS, MAX_SECONDS = 5, 3, 3600
 CONTEXTS, STEPS = (128, 512), 24
@@ -134,7 +133,7 @@ def time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float
     """The latency of one position at each of a few lengths, and the rate at which the first were read."""
     _require_seconds(seconds)
     recorded = inputs.take_rows(vectors.read(model.bundle)[vectors.INPUT][-1], [0])
-    stream, sequences = opened_for(model, inputs.validate(model.signature, recorded)[0])
+    stream, sequences = model.stream_for(inputs.validate(model.signature, recorded)[0])
     limit, least = (
         stream_length(model.bundle.manifest),
         {one.name: one.least for one in stream.signature.inputs},

@@ -20,7 +20,6 @@ from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.cache import KVCache, Update
 from attn_runtime.interpreters.tflite_file import TFLiteFile
 from attn_runtime.interpreters.tflite_graph import TFLiteGraph
-from attn_runtime.streams.names import ENTRY, STEP
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
 # Each loaded step packs the weights. Two, for chunks and for single positions, stay whatever their size.
@@ -30,8 +29,10 @@ Source = Union[bytes, tuple[Bundle, str]]  # a model file, or its place in a bun
 
 
 class Route(NamedTuple):
+    """How to call a stream's start or step."""
+
     entry: Signature
-    number: int | None  # among the entry points that the file has graphs for; None if it has one
+    selector: Arrays  # the input that picks this entry point of an ONNX file, if it has several
     graph: str
     threads: int
 
@@ -64,8 +65,8 @@ class Interpreter(ABC):
         """Run one graph on inputs of exactly its types."""
 
     @abstractmethod
-    def step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
-        """Run a graph of a stream, on these inputs and on `memory`, and update that."""
+    def step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
+        """Run a stream's start on these inputs, or its step on them and on the `cache`, and update that."""
 
 
 class _TFLite(Interpreter):
@@ -78,17 +79,12 @@ class _TFLite(Interpreter):
     def __init__(self, runtime: str, source: Source, threads: int) -> None:
         super().__init__(runtime, source, threads)
         content = source if isinstance(source, bytes) else source[0].read(source[1])
-        self._file, self._most_steps = (
-            TFLiteFile(content),
-            max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // len(content)),
-        )
+        self._file = TFLiteFile(content)
+        self._max_step_graphs = max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // len(content))
         self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
-        self._narrow, self._wide = (
-            SafeLock(threads),
-            SafeLock(),
-        )  # a call a core, or one on all
-        self._steppers: dict[str, dict[str, TFLiteGraph]] = {}  # by entry and graph; the longest unused first
-        self._stepping = SafeLock()  # streams take turns on one copy of the weights
+        self._core_lock, self._all_cores_lock = SafeLock(threads), SafeLock()
+        self._step_graphs: dict[str, dict[str, TFLiteGraph]] = {}  # by entry and name, in the same order
+        self._step_lock = SafeLock()  # streams take turns on one copy of the weights
 
     def _take_idle(self, graph: str, threads: int) -> Any:
         for index in range(len(self._idle) - 1, -1, -1):
@@ -97,28 +93,29 @@ class _TFLite(Interpreter):
         del self._idle[: -(MAX_IDLE_GRAPHS + self._threads)]
         return None
 
-    def _build(self, graph: str, threads: int, content: bytes) -> Any:
-        interpreter = self._module.Interpreter(model_content=content, num_threads=threads)
-        if len(interpreter.get_signature_list()) == 1:
-            loaded = TFLiteGraph(interpreter, graph)
-            loaded.prepare({})
-            return loaded
-        interpreter.allocate_tensors()  # with loops, only a signature runner reaches every graph
-        runner = interpreter.get_signature_runner(graph)
-        return lambda arrays: runner(**arrays)
+    def _build(self, threads: int, content: bytes) -> Any:
+        return self._module.Interpreter(model_content=content, num_threads=threads)
 
     def _take(self, graph: str, threads: int) -> Any:
         if idle := self._lock.run(self._take_idle, graph, threads):
             return idle
         with self._loading():
-            return self._file.load(graph, partial(self._build, graph, threads))
+            interpreter = self._file.load(graph, partial(self._build, threads))
+            if len(interpreter.get_signature_list()) == 1:
+                loaded = TFLiteGraph(interpreter, graph)
+                loaded.prepare({})
+                return loaded
+            interpreter.allocate_tensors()  # with loops, only a signature runner reaches every graph
+            runner = interpreter.get_signature_runner(graph)
+            return lambda arrays: runner(**arrays)
 
     def prepare(self, graph: str, threads: int) -> None:
         self._idle.append((graph, threads, self._take(graph, threads)))
 
     def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
         threads = threads or self._threads
-        return (self._narrow if threads == 1 else self._wide).run(self._call, graph, inputs, threads)
+        lock = self._core_lock if threads == 1 else self._all_cores_lock
+        return lock.run(self._call, graph, inputs, threads)
 
     def _call(self, graph: str, inputs: Arrays, threads: int) -> Arrays:
         loaded = self._take(graph, threads)
@@ -126,26 +123,25 @@ class _TFLite(Interpreter):
         self._idle.append((graph, threads, loaded))
         return outputs
 
-    def step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
-        return self._stepping.run(self._step, graph, inputs, memory, update)
+    def step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
+        return self._step_lock.run(self._step, route, inputs, cache, update)
 
-    def _step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
-        loaded = self._steppers.pop(graph.entry.name, {})  # all, as the state may have to leave another
-        stepper = loaded.pop(graph.graph, None)
-        if stepper is None:
-            for name in list(loaded)[: 1 - self._most_steps]:
-                loaded.pop(name).release()
+    def _step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
+        graphs = self._step_graphs.pop(route.entry.name, {})  # all, as the cache may have to leave another
+        if cache:
+            cache.flush()
+        graph = graphs.pop(route.graph, None)
+        if graph is None:
+            for name in list(graphs)[: 1 - self._max_step_graphs]:
+                graphs.pop(name).evict_cache()
+            updates = [state.update for state in route.entry.state] if cache else []
             with self._loading():
-                stepper = self._file.load(graph.graph, partial(self._build_step, graph), is_alone=True)
-        outputs = stepper(inputs, memory, update)
-        loaded[graph.graph] = stepper
-        self._steppers[graph.entry.name] = loaded
+                interpreter = self._file.load(route.graph, partial(self._build, route.threads), is_alone=True)
+                graph = TFLiteGraph(interpreter, route.graph, updates)
+        outputs = graph(inputs, cache, update)
+        graphs[route.graph] = graph
+        self._step_graphs[route.entry.name] = graphs
         return outputs
-
-    def _build_step(self, graph: Route, content: bytes) -> TFLiteGraph:
-        interpreter = self._module.Interpreter(model_content=content, num_threads=graph.threads)
-        updates = [state.update for state in graph.entry.state if graph.entry.name == STEP]
-        return TFLiteGraph(interpreter, graph.graph, updates)
 
 
 class _Onnx(Interpreter):
@@ -175,13 +171,14 @@ class _Onnx(Interpreter):
         session, names = self._session(threads or self._threads)
         return dict(zip(names, session.run(names, inputs)))
 
-    def step(self, graph: Route, inputs: Arrays, memory: KVCache | None, update: Update | None) -> Arrays:
-        names = [spec.name for spec in graph.entry.outputs]
-        choice = {} if graph.number is None else {ENTRY: np.array([graph.number], np.int64)}
-        feed = {**(memory.given | memory.arrays if memory else {}), **inputs, **choice}
-        outputs = dict(zip(names, self._session(graph.threads)[0].run(names, feed)))
-        if memory and update:
-            memory.write({name: array.view for name, array in outputs.items()}, update)
+    def step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
+        names, feed = [spec.name for spec in route.entry.outputs], inputs | route.selector
+        if cache:
+            cache.flush()
+            feed |= cache.arrays()
+        outputs = dict(zip(names, self._session(route.threads)[0].run(names, feed)))
+        if cache and update:
+            cache.update({name: array.view for name, array in outputs.items()}, update)
         return outputs
 
     def _session(self, threads: int) -> tuple[Any, list[str]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
+from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 
 LITERT, TFLITE_RUNTIME, ONNXRUNTIME = "ai-edge-litert", "tflite-runtime", "onnxruntime"
@@ -25,9 +26,9 @@ def is_installed(runtime: str) -> bool:
     return find_spec(package(runtime)) is not None
 
 
-def can_resize(runtime: str) -> bool:
-    """A resized graph takes tflite-runtime five times the memory, so it gets the static ones."""
-    return runtime != TFLITE_RUNTIME
+def resizes(runtime: str, entry: Signature) -> bool:
+    """Whether one graph serves every length. On tflite-runtime a resized one takes five times the memory."""
+    return entry.is_free and runtime != TFLITE_RUNTIME
 
 
 def pip_arguments(runtime: str) -> str:
@@ -56,9 +57,10 @@ def release_numbers(version: str) -> tuple[int, ...]:
 
 
 def require_release(runtime: str, oldest: str | None) -> None:
-    if oldest and release_numbers(found := import_module(package(runtime)).__version__) < release_numbers(
-        oldest
-    ):
+    if oldest is None:
+        return
+    found = import_module(package(runtime)).__version__
+    if release_numbers(found) < release_numbers(oldest):
         raise AttnError(
             f"this model needs {runtime} {oldest} or later, not {found}. Run `pip install -U {runtime}`."
         )

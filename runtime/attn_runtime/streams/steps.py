@@ -1,91 +1,126 @@
-"""One sequence's place in a model: its state, and the inputs that tell a step where it is."""
+"""Call a model's start and its steps: on which graph, with how many threads, and at which positions."""
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 
 from attn_runtime.arrays import Array, Arrays
-from attn_runtime.bundle.manifest import Manifest
-from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.bundle.manifest import Manifest, Variant
+from attn_runtime.bundle.signature import Lengths, Signature, TensorSpec
+from attn_runtime.errors import AttnError
+from attn_runtime.interpreters import runtimes, workers
+from attn_runtime.interpreters.backends import Interpreter, Route
 from attn_runtime.interpreters.cache import KVCache, Update
-from attn_runtime.streams.names import DISTANCES, LAST, NEW_DISTANCES, POSITIONS, STEP
+from attn_runtime.streams.names import DISTANCES, ENTRY, LAST, NEW_DISTANCES, POSITIONS, START, STEP
 
-FEW_PLACES, SPARE_SHARE = 32, 8  # a cache grows by that many places, or by that part of its size
-FREE_CHUNK = 128  # positions at once; more gain little, as their scores grow with its square
+MIN_SPARE, SPARE_SHARE = 32, 8  # a cache grows by that many slots, or by that part of its size
+MAX_CHUNK = 128  # positions at once in a resized graph; more gain little, as scores grow with the square
 PADDED_SHARE = 6  # a static chunk takes about as long as this part of its positions take one by one
 
 
-class Engine(Protocol):
-    manifest: Manifest
+def sequence_inputs(manifest: Manifest) -> list[TensorSpec]:
+    """Those of the model's inputs that a stream is fed. The others come whole."""
+    names = {spec.name for entry in manifest.entries if entry.name == STEP for spec in entry.inputs}
+    return [spec for spec in manifest.signature.inputs if f"{STEP}/{spec.name}" in names]
 
-    def resizes(self, entry: Signature) -> bool: ...
+
+def stream_length(manifest: Manifest) -> int:
+    return manifest.signature.shape(sequence_inputs(manifest)[0], 1, manifest.signature.graphs[-1])[1]
+
+
+class StepRunner:
+    """It holds nothing of a sequence: that is all in the `KVCache` that it is given."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        variant: Variant,
+        runtime: str,
+        threads: int,
+        interpreter: Callable[[], Interpreter],
+    ) -> None:
+        step = manifest.entry(STEP)
+        if step is None:
+            raise AttnError("this bundle cannot stream. Export a causal model with --stream (stream=True).")
+        self.step_entry, self.start_entry, self.length = step, manifest.entry(START), stream_length(manifest)
+        self.input_names = {spec.name for spec in step.inputs}
+        self._entries = [entry.name for entry in manifest.entries if not entry.only_streams]
+        self._runtime, self._interpreter, self._resizes = (
+            runtime,
+            interpreter,
+            runtimes.resizes(runtime, step),
+        )
+        # One position's work decides for all calls, as each count of threads is a copy of the weights.
+        work = variant.multiply_adds / manifest.signature.batch / self.length
+        self._threads = workers.threads_for(work, threads, lengths_vary=False)
+        self._routes: dict[tuple[str, Lengths], Route] = {}
 
     def call(
         self,
         entry: Signature,
         graph: Lengths,
         arrays: Arrays,
-        memory: KVCache | None = None,
+        cache: KVCache | None = None,
         update: Update | None = None,
-    ) -> Arrays: ...
+    ) -> Arrays:
+        if runtimes.resizes(self._runtime, entry):
+            graph = entry.graphs[0]
+        if (entry.name, graph) not in self._routes:
+            selector = {ENTRY: np.array([self._entries.index(entry.name)], np.int64)}
+            # In a step, tflite-runtime's two thread pools spin against each other: twenty times as slow.
+            threads = 1 if cache and self._runtime == runtimes.TFLITE_RUNTIME else self._threads
+            route = Route(entry, selector if len(self._entries) > 1 else {}, entry.graph_name(graph), threads)
+            self._routes[entry.name, graph] = route
+        return self._interpreter().step(self._routes[entry.name, graph], arrays, cache, update)
 
+    def new_cache(self, constants: Arrays, max_size: int) -> KVCache:
+        size = self._cache_size(1, 0, max_size) if DISTANCES in self.input_names else 0
+        return KVCache(self.step_entry, constants, size, max_size)
 
-class Cursor:
-    def __init__(self, engine: Engine, step: Signature, given: Arrays, length: int, room: int) -> None:
-        """`length` is the model's. The cache is a ring of `room` places."""
-        self._engine, self._step, self._length, self._room = engine, step, length, room
-        self._reads, self._is_free = {spec.name for spec in step.inputs}, engine.resizes(step)
-        self._memory = KVCache(step, given, self._places(1) if DISTANCES in self._reads else 0)
-        self.position = 0
-
-    def fitting(self, waiting: int, every: bool) -> int:
+    def chunk_size(self, cache: KVCache, waiting: int, every: bool) -> int:
         """How many waiting positions the next step takes, if `every` output is wanted or only the last."""
-        chunk = 1 if every and LAST in self._reads else self._step.lengths[-1]
+        chunk = 1 if every and LAST in self.input_names else self.step_entry.lengths[-1]
         if chunk == 1:
             return 1
-        # Once the ring is full, each position has to push out one of its own.
-        count = min(waiting, FREE_CHUNK if self._is_free else chunk, max(self._room - self.position, 1))
-        return count if self._is_free or count * PADDED_SHARE > chunk else 1
+        # Once the ring is full, each new position overwrites one that the position before it still reads.
+        count = min(waiting, MAX_CHUNK if self._resizes else chunk, max(cache.max_size - cache.position, 1))
+        return count if self._resizes or count * PADDED_SHARE > chunk else 1
 
-    def step(self, arrays: Arrays, count: int, more_follow: bool) -> Arrays:
+    def step(self, cache: KVCache, arrays: Arrays, count: int, more_follow: bool) -> Arrays:
         """Outputs go by the step's own names, and may have padding after the first `count` positions."""
-        memory, at = self._memory, self.position
-        rows = count if self._is_free else self._step.axes[0].fitting(count)
+        at, size = cache.position, cache.size
+        rows = count if self._resizes else self.step_entry.axes[0].fitting(count)
         feed = {
-            f"{STEP}/{name}": array if rows == count else _padded(array, rows)
-            for name, array in arrays.items()
+            f"{STEP}/{name}": one if rows == count else _padded(one, rows) for name, one in arrays.items()
         }
         graph: Lengths = (rows,)
-        places, needed = memory.places, min(at + count, self._room)
-        if DISTANCES in self._reads:
-            graph = (rows, places)
-            feed[DISTANCES], feed[NEW_DISTANCES] = self._distances(rows)
-            if needed > places:  # empty places cost time too, so there are none between a prompt's chunks
-                spare = 0 if more_follow and count > 1 else max(FEW_PLACES, needed // SPARE_SHARE)
-                places = self._places(needed, spare)
-        if POSITIONS in self._reads:
-            feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self._length - 1)[None]
-        if LAST in self._reads:
+        if DISTANCES in self.input_names:
+            graph, needed = (rows, size), min(at + count, cache.max_size)
+            feed[DISTANCES], feed[NEW_DISTANCES] = self._distances(cache, rows)
+            if needed > size:  # empty slots cost time too, so there are none between a prompt's chunks
+                spare = 0 if more_follow and count > 1 else max(MIN_SPARE, needed // SPARE_SHARE)
+                size = self._cache_size(needed, spare, cache.max_size)
+        if POSITIONS in self.input_names:
+            feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self.length - 1)[None]
+        if LAST in self.input_names:
             feed[LAST] = np.array([count - 1], np.int32)
-        made = self._engine.call(self._step, graph, feed, memory, Update(at % self._room, count, places))
-        self.position += count
-        return made
+        return self.call(self.step_entry, graph, feed, cache, Update(count, size))
 
-    def _places(self, needed: int, spare: int = 0) -> int:
-        return min(needed + spare, self._room) if self._is_free else self._step.axes[1].fitting(needed)
+    def _cache_size(self, needed: int, spare: int, max_size: int) -> int:
+        return min(needed + spare, max_size) if self._resizes else self.step_entry.axes[1].fitting(needed)
 
-    def _distances(self, rows: int) -> tuple[Array, Array]:
-        """From each new position back to the cache's places, and to the new positions."""
-        room, none = self._room, np.int32(self._length)
-        next_place = self.position % room
-        behind = np.arange(next_place, next_place - self._memory.places, -1, dtype=np.int32)
-        behind[next_place:] += room
-        behind[min(self.position, room) :] = room  # empty
+    def _distances(self, cache: KVCache, rows: int) -> tuple[Array, Array]:
+        """From each new position back to each slot, [1, rows, size], and to each new one, [1, rows, rows]."""
+        position, max_size, hidden = cache.position, cache.max_size, np.int32(self.length)
+        next_slot = position % max_size
+        behind = np.arange(next_slot, next_slot - cache.size, -1, dtype=np.int32)
+        behind[next_slot:] += max_size
+        behind[min(position, max_size) :] = max_size  # empty
         ahead = np.arange(rows, dtype=np.int32)[None, :, None]
         far, near = ahead + behind, ahead - ahead[:, :, 0]
-        return np.where(far < room, far, none), np.where(near < 0, none, near)
+        return np.where(far < max_size, far, hidden), np.where(near < 0, hidden, near)
 
 
 def _padded(array: Array, rows: int) -> Array:

@@ -13,7 +13,6 @@ from attn_runtime.bundle.signature import Signature
 from attn_runtime.runner import Runner
 from attn_runtime.streams.names import STEP
 from attn_runtime.streams.stream import piece
-from attn_runtime.streams.whole import opened_for
 from attn_runtime.verify.measures import STREAMED, kept_tokens
 
 PIECES = (1, 2, 1, 13, 1, 1, 70, 1)  # single positions, padded chunks and whole ones
@@ -33,7 +32,7 @@ def judged_signature(model: Runner) -> Signature:
 
 def _streamed(model: Runner, row: Arrays, whole: Arrays) -> Arrays:
     """As far as the stream takes the row. From any padding that it refuses on, `whole` stands in."""
-    stream, sequences = opened_for(model, row)
+    stream, sequences = model.stream_for(row)
     length = next(iter(sequences.values())).shape[1]
     for spec in stream.signature.inputs:
         if spec.least:
@@ -48,7 +47,7 @@ def _streamed(model: Runner, row: Arrays, whole: Arrays) -> Arrays:
 
 def _logits_at(model: Runner, row: Arrays, expected: Arrays) -> Arrays:
     """Only at the positions that are compared; zeros elsewhere. Every other one is a step of its own."""
-    stream, sequences = opened_for(model, row)
+    stream, sequences = model.stream_for(row)
     (spec,), length = stream.signature.outputs, next(iter(sequences.values())).shape[1]
     logits = np.zeros((1, length, expected[spec.name].shape[2]), np.float32)
     for number, at in enumerate(kept_tokens(length, expected[spec.name].shape[1]).tolist()):
