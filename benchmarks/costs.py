@@ -115,7 +115,7 @@ def endurance() -> list[Row]:
     for entry in ours(SIX[1]):
         model = attn_runtime.load(entry.path, threads=1)
         feed = vectors.unpack(SIX[1].vectors_file.read_bytes())[vectors.INPUT][0]
-        bare = model._open()
+        bare = model.runner._open()
         ratios = [
             _call("run", model.run, feed)["seconds"] / _call("bare", bare, "serving_default", feed)["seconds"]
             for _ in range(500)

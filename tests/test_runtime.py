@@ -205,7 +205,7 @@ def test_a_loaded_model_outlives_its_folder(bundle, format, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     assert check_model(model).passed
     attn_export.export(format=format, d_model=32, out=bundle)
-    model._open()  # as after a fork
+    model.runner._open()  # as after a fork
     np.testing.assert_array_equal(model.run(X)["output"], expected)
     assert check_model(model).passed
 

@@ -110,7 +110,7 @@ def test_fp16_arithmetic_is_used_only_within_its_proved_range(export, monkeypatc
     np.testing.assert_array_equal(attn_runtime.load(both.bundle).run(1e5 * x)["output"], portable)
     model = attn_runtime.load(both.bundle)
     monkeypatch.setattr(
-        model._portable, "run", lambda feed: {name: 0 * one for name, one in alone.run(x[:1]).items()}
+        model.runner._portable, "run", lambda feed: {name: 0 * one for name, one in alone.run(x[:1]).items()}
     )
     assert model.run(np.stack([x[0], 1e5 * x[1]]))["output"].any((1, 2)).tolist() == [True, False]
 

@@ -140,9 +140,9 @@ def encoder(format, tmp_path_factory):
 @pytest.mark.slow
 def test_text_runs_at_its_own_length(encoder, monkeypatch):
     model, original = attn_runtime.load(encoder[1]), open_source(encoder[0], Options(), None)
-    interpreter, seen = model._open(), []
+    interpreter, seen = model.runner._open(), []
     monkeypatch.setattr(
-        model,
+        model.runner,
         "_interpreter",
         lambda graph, feed, threads: (
             seen.append(feed["input_ids"].shape[1]) or interpreter(graph, feed, threads)

@@ -3,47 +3,64 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
-import numpy as np
-
-from attn_runtime.arrays import Array
+from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.generation import Generation
-from attn_runtime.bundle.task import Answering, Classification, Embedding, Images, Preprocessor, Text
+from attn_runtime.bundle.manifest import TOKENIZER_FILE, Variant
+from attn_runtime.bundle.signature import Role
+from attn_runtime.bundle.task import Answering, Classification, Embedding, Images, Preprocessor, Task, Text
 from attn_runtime.bundle.transcription import Transcription
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import preferences
-from attn_runtime.tasks import images, labels, raw
-from attn_runtime.tasks.generation.generator import Generating
-from attn_runtime.tasks.items import (
-    IMAGES_AT_ONCE,
-    Progress,
-    listed,
-    table_of,
-    token_limit,
-    unit_rows,
-)
+from attn_runtime.runner import Runner
+from attn_runtime.streams.stream import Stream
+from attn_runtime.tasks import items, labels, raw
+from attn_runtime.tasks.generation.chat import Messages
+from attn_runtime.tasks.generation.completion import Completion
+from attn_runtime.tasks.generation.generator import TextGenerator
+from attn_runtime.tasks.generation.sampling import Sampler
+from attn_runtime.tasks.items import Progress
 from attn_runtime.tasks.spans import answers, chunks, entities
-from attn_runtime.tasks.spans.answers import Answer
-from attn_runtime.tasks.spans.chunks import Chunk
-from attn_runtime.tasks.spans.entities import Entity
 from attn_runtime.tasks.spans.windows import Document
-from attn_runtime.tasks.speech.transcriber import Transcribing
+from attn_runtime.tasks.speech.transcriber import Transcriber, Transcript
 from attn_runtime.tasks.tokenizer import Tokenizer, require_text
+from attn_runtime.tasks.vectorizer import Vectorizer
+
+Kind = TypeVar("Kind", bound=Task)
 
 
-class Model(Generating, Transcribing):
+class Model:
     """One model file of a bundle, with a method for each task. Any number of threads may call it.
 
     A text past the longest length is an error unless `truncate`. `progress` is told of each few inputs done.
     """
 
-    def _finished(self, given: Any) -> Any:
-        return raw.finished(self.signature, self.task.preprocessor, given)
+    def __init__(self, bundle: Bundle, variant: Variant, runtime: str | None, threads: int) -> None:
+        self.bundle, self.variant, self.threads = bundle, variant, threads
+        self.signature, self.task = bundle.manifest.signature, bundle.manifest.task
+        preprocess = partial(raw.preprocess, self.signature, self.task.preprocessor)
+        self.runner = Runner(bundle, variant, runtime, threads, preprocess)
+        self.runtime = self.runner.runtime
+
+    def run(self, given: Any) -> Arrays:
+        """Map inputs by name (or one bare array) with any number of rows to outputs by name."""
+        return self.runner.run(given)
+
+    def run_all(self, samples: Sequence[Arrays], progress: Progress = None) -> list[Arrays]:
+        """`run` on each sample, in order. They may differ in length."""
+        return self.runner.run_all(samples, progress)
+
+    def stream(self, given: Any = None, *, window: int | None = None) -> Stream:
+        """Start a sequence. `given` holds the model's other inputs, if it has any that come whole.
+
+        With a `window`, the stream never fills, and forgets what is further back than that.
+        """
+        return self.runner.stream(given, window)
 
     def embed(
         self,
@@ -56,7 +73,7 @@ class Model(Generating, Transcribing):
         """Embeddings [items, width] of texts or images. `normalize` scales each to length 1."""
         self._require("embed")
         rows = self._table(texts, truncate, progress)
-        return unit_rows(rows) if normalize else rows
+        return items.unit_rows(rows) if normalize else rows
 
     def embed_chunks(
         self,
@@ -67,21 +84,11 @@ class Model(Generating, Transcribing):
         prefix: str = "",
         normalize: bool = False,
         progress: Progress = None,
-    ) -> list[Chunk]:
+    ) -> list[chunks.Chunk]:
         """Cut a text of any length into overlapping chunks, and embed each with `prefix` before it."""
         self._require("embed_chunks")
-        tokenizer = self._locating_tokenizer()
-        document = Document.of(tokenizer, text, "the text")
-        return chunks.embed(
-            self,
-            tokenizer,
-            document,
-            tokens=tokens,
-            overlap=overlap,
-            prefix=prefix,
-            normalize=normalize,
-            progress=progress,
-        )
+        document = self._document(text, "the text")
+        return chunks.embed(self.runner, document, tokens, overlap, prefix, normalize, progress)
 
     def classify(
         self, texts: Iterable[Any], *, truncate: bool = False, progress: Progress = None
@@ -96,23 +103,73 @@ class Model(Generating, Transcribing):
         """Each text's index and logit, best first."""
         self._require("rerank")
         require_text(query, "the query")
-        pairs = [(query, text) for text in listed(texts, "strings")]
+        pairs = [(query, text) for text in items.listed(texts, "strings")]
         scores = self._table(pairs, truncate, progress)[:, 0].tolist()
         return sorted(enumerate(scores), key=lambda item: -item[1])
 
-    def entities(self, text: str, *, progress: Progress = None) -> list[Entity]:
+    def entities(self, text: str, *, progress: Progress = None) -> list[entities.Entity]:
         """The named entities in a text of any length, in order."""
         self._require("entities")
-        tokenizer = self._locating_tokenizer()
-        document = Document.of(tokenizer, text, "the text")
-        return entities.find(self, tokenizer, self.task_of(Classification), document, progress)
+        document = self._document(text, "the text")
+        return entities.find(self.runner, self.task_of(Classification), document, progress)
 
-    def answer(self, question: str, context: str, *, progress: Progress = None) -> Answer:
+    def answer(self, question: str, context: str, *, progress: Progress = None) -> answers.Answer:
         """The span of a context of any length that best answers the question."""
         self._require("answer")
-        tokenizer = self._locating_tokenizer()
-        return answers.find(
-            self, tokenizer, question, Document.of(tokenizer, context, "the context"), progress
+        return answers.find(self.runner, question, self._document(context, "the context"), progress)
+
+    def generate(
+        self,
+        prompt: str | Messages,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | int | Iterable[str | int] | None = None,
+    ) -> Completion:
+        """An iterator of the text that continues a string, or that answers a list of messages.
+
+        It is greedy unless given a `temperature`, `top_k` or `top_p`. It ends at one of the model's stop
+        tokens or, given messages, the end of its turn; before a string or id of `stop`; after `max_tokens`;
+        or when the context is full. The iterator's `reason` then says which.
+        """
+        return self._generator.generate(prompt, Sampler(temperature, top_k, top_p, seed), max_tokens, stop)
+
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        language: str | None = None,
+        translate: bool | None = None,
+        timestamps: bool | None = None,
+        vad: bool = True,
+        sample_rate: float | None = None,
+        progress: Progress = None,
+    ) -> Transcript:
+        """What is said in an audio file, or in an array [samples] or [samples, channels], of any length.
+
+        `language` is a code such as "de", and is detected if left out. `translate` writes English. Without
+        `timestamps`, each window is one segment. All three default to what the checkpoint was made for.
+        Without `vad`, the voice detector, all sound goes to the model.
+        `sample_rate` is an array's, by default the model's own. `progress` is told of each few seconds done.
+        """
+        return self._transcriber.transcribe(
+            audio, sample_rate, language, translate, timestamps, vad, progress
+        )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | Vectorizer:
+        settings = self.task.preprocessor
+        if not isinstance(settings, Text):
+            takes = "images, or arrays to `run`" if isinstance(settings, Images) else "arrays to `run`"
+            raise AttnError(f"this bundle has no tokenizer, so it cannot take text. Pass {takes}.")
+        definition = self.bundle.read(TOKENIZER_FILE).decode()
+        if settings.scheme == "keras":
+            return Vectorizer(definition)
+        return Tokenizer(
+            definition, settings, any(one.role is Role.SEGMENTS for one in self.signature.inputs)
         )
 
     @cached_property
@@ -132,13 +189,30 @@ class Model(Generating, Transcribing):
             return ("transcribe",)
         return ("answer",) if isinstance(task, Answering) else ()
 
-    def _locating_tokenizer(self) -> Tokenizer:
+    def task_of(self, kind: type[Kind]) -> Kind:
+        if not isinstance(self.task, kind):
+            raise AttnError(
+                f"this bundle's task is {self.task.kind}, not {kind.kind}. Use `run` for raw outputs."
+            )
+        return self.task
+
+    @cached_property
+    def _generator(self) -> TextGenerator:
+        task, tokenizer = self.task_of(Generation), self.tokenizer
+        assert isinstance(tokenizer, Tokenizer)
+        return TextGenerator(self.runner, task, tokenizer)
+
+    @cached_property
+    def _transcriber(self) -> Transcriber:
+        return Transcriber(self.runner)
+
+    def _document(self, text: str, label: str) -> Document:
         if not isinstance(self.tokenizer, Tokenizer):
             raise AttnError(
                 "this bundle's TextVectorization cannot say where its tokens are in a text. "
                 "Use `tokenizer.encode` and `run`."
             )
-        return self.tokenizer
+        return Document.of(self.tokenizer, text, label)
 
     def _require(self, method: str) -> None:
         if method not in self.methods:
@@ -149,21 +223,13 @@ class Model(Generating, Transcribing):
             )
 
     def _table(self, given: Iterable[Any], truncate: bool, progress: Progress) -> Array:
-        settings, spec = self.task.preprocessor, self.signature.inputs[0]
+        """The task's output for each of a list of texts or images, or for each row of an array."""
+        settings = self.task.preprocessor
         if type(settings) is Preprocessor:  # it takes only arrays
             return self.run(given)[str(self.task.output)]
         if isinstance(settings, Images):
-            if isinstance(given, np.ndarray) and given.ndim < 4 and (given.ndim < 3 or given.shape[2] <= 4):
-                raise AttnError(
-                    f"got one picture {list(given.shape)}; expected a list of them. Write [item]."
-                )
-            numbered = enumerate(listed(given, "images"), 1)
-            pixels = ({spec.name: images.prepare(settings, spec, one, f"image {at}")} for at, one in numbered)
-            return table_of(self, pixels, progress, IMAGES_AT_ONCE)
-        tokenizer, limit = self.tokenizer, token_limit(self.signature)
-        numbered = enumerate(listed(given, "strings"), 1)
-        tokens = (tokenizer.encode(one, limit, truncate, label=f"text {at}") for at, one in numbered)
-        return table_of(self, tokens, progress)
+            return items.image_table(self.runner, settings, given, progress)
+        return items.text_table(self.runner, self.tokenizer, given, truncate, progress)
 
 
 def load(

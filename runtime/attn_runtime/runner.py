@@ -6,9 +6,9 @@ import ctypes
 import math
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Variant
 from attn_runtime.bundle.signature import Lengths
-from attn_runtime.bundle.task import Images, Task
+from attn_runtime.bundle.task import Images
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes, workers
@@ -26,14 +26,22 @@ from attn_runtime.streams.steps import StepRunner, sequence_inputs
 from attn_runtime.streams.stream import Stream
 
 MAX_THREADS = 256
-Kind = TypeVar("Kind", bound=Task)
 
 
 class Runner:
-    def __init__(self, bundle: Bundle, variant: Variant, runtime: str | None, threads: int) -> None:
+    """Any number of threads may call it. `preprocess` gets a caller's inputs before they are checked."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        variant: Variant,
+        runtime: str | None,
+        threads: int,
+        preprocess: Callable[[Any], Any] = lambda given: given,
+    ) -> None:
         if not 1 <= threads <= MAX_THREADS:
             raise AttnError(f"got {threads} threads; expected 1 to {MAX_THREADS}.")
-        self.bundle, self.variant, self.threads = bundle, variant, threads
+        self.bundle, self.variant, self.threads, self._preprocess = bundle, variant, threads, preprocess
         self.signature, self.task = bundle.manifest.signature, bundle.manifest.task
         self.runtime = runtimes.choose(variant.runtimes, runtime)
         runtimes.require_release(self.runtime, variant.oldest.get(self.runtime))
@@ -44,8 +52,8 @@ class Runner:
                 "Export it with a smaller --seq-len or --batch, or with --no-attention-weights."
             )
         self._resizes = runtimes.resizes(self.runtime, self.signature)
-        self._routes: dict[Lengths, tuple[str, int]] = {}
-        self._direct: dict[Any, tuple[str, int]] = {}  # by the inputs' layout
+        self._routes: dict[Lengths, tuple[str, int]] = {}  # a graph's name, and its threads
+        self._direct: dict[Any, tuple[str, int]] = {}  # the same, by the layout of inputs that go in as is
         self._open()
         _RUNNERS.add(self)
 
@@ -65,44 +73,27 @@ class Runner:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._interpreter))
         self._interpreter = None
 
-    def task_of(self, kind: type[Kind]) -> Kind:
-        if not isinstance(self.task, kind):
-            raise AttnError(
-                f"this bundle's task is {self.task.kind}, not {kind.kind}. Use `run` for raw outputs."
-            )
-        return self.task
-
     def run(self, given: Any) -> Arrays:
-        """Map inputs by name (or one bare array) with any number of rows to outputs by name."""
         named = given if type(given) is dict else {self.signature.inputs[0].name: given}
         layout = inputs.layout_of(named)
-        if route := self._direct.get(layout):  # on a small model, the general way is a sixth of the time
+        if route := self._direct.get(layout):  # saves a sixth of a small model's time
             for spec in self.signature.inputs:
                 inputs.require_sound(spec, named[spec.name])
             return self._in_order(self._opened()(route[0], named, route[1]))
-        arrays, rows, lengths = inputs.validate(self.signature, self._finished(given))
+        arrays, rows, lengths = inputs.validate(self.signature, self._preprocess(given))
         outputs = self._run(arrays, rows, lengths, alone=True)
-        if layout and layout == inputs.layout_of(arrays) and self._goes_as_it_is(rows, lengths):
+        if layout and layout == inputs.layout_of(arrays) and self._is_direct(rows, lengths):
             self._direct[layout] = self._routes[lengths]
         return outputs
 
-    def _finished(self, given: Any) -> Any:
-        return given
-
-    def _goes_as_it_is(self, rows: int, lengths: Lengths) -> bool:
+    def _is_direct(self, rows: int, lengths: Lengths) -> bool:
         """Whether inputs of this size reach the interpreter unchanged, whatever their values."""
         signature, variant, settings = self.signature, self.variant, self.task.preprocessor
-        by_value = (
-            variant.levels
-            or variant.quantization
-            or self._resizes
-            or (isinstance(settings, Images) and settings.low)
-        )
-        return (
-            rows == signature.batch
-            and lengths in signature.graphs
-            and not (by_value or signature.only_streams)
-        )
+        if variant.levels or variant.quantization or self._resizes or signature.only_streams:
+            return False
+        if isinstance(settings, Images) and settings.low:
+            return False
+        return rows == signature.batch and lengths in signature.graphs
 
     def _in_order(self, outputs: Arrays) -> Arrays:
         return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
@@ -122,8 +113,7 @@ class Runner:
         return self._in_order(stream.outputs | stream.feed(sequences))
 
     def run_all(self, samples: Sequence[Arrays], progress: workers.Progress | None = None) -> list[Arrays]:
-        """`run` on each sample, in order. They may differ in length. `progress` is told of each one done."""
-        checked = [inputs.validate(self.signature, self._finished(sample)) for sample in samples]
+        checked = [inputs.validate(self.signature, self._preprocess(sample)) for sample in samples]
         # Equal lengths one after another need no graph changed or resized.
         order = sorted(range(len(checked)), key=lambda index: checked[index][2])
         count = self._workers_for([lengths for _, _, lengths in checked])
@@ -160,9 +150,8 @@ class Runner:
             return inputs.concatenate(list(each))  # a row's neighbours must not choose its file
         graph = signature.graph_for(lengths)
         if signature.only_streams:
-            return inputs.concatenate(
-                [self._run_as_stream(inputs.take_rows(arrays, [row])) for row in range(rows)]
-            )
+            each = (self._run_as_stream(inputs.take_rows(arrays, [row])) for row in range(rows))
+            return inputs.concatenate(list(each))
         if self._resizes:
             graph = lengths
         elif graph != lengths:
@@ -175,6 +164,7 @@ class Runner:
 
     @cached_property
     def _portable(self) -> Runner | None:
+        """A file without fp16 arithmetic, for inputs outside the range that this one is proved for."""
         others = (variant for variant in self.bundle.manifest.variants if not variant.levels)
         return next((Runner(self.bundle, one, self.runtime, self.threads) for one in others), None)
 
@@ -186,9 +176,8 @@ class Runner:
 
         def work(start: int) -> None:
             chosen = np.minimum(np.arange(start, start + batch), rows - 1)  # the last row fills the batch
-            for name, part in self._invoke(
-                graph, inputs.take_rows(arrays, chosen), alone and count == 1
-            ).items():
+            parts = self._invoke(graph, inputs.take_rows(arrays, chosen), alone and count == 1)
+            for name, part in parts.items():
                 if name not in outputs:  # two workers may both get here, and must end with one array
                     outputs.setdefault(name, np.empty((rows, *part.shape[1:]), part.dtype))
                 outputs[name][start : start + batch] = part[: rows - start]
@@ -203,10 +192,8 @@ class Runner:
         if self._resizes and signature.mask and not arrays[signature.mask][:, -1].any():
             # The caller's own padding is not computed either. Its results are zeros.
             used = (int(np.flatnonzero(arrays[signature.mask].any(0)).max(initial=0)) + 1,)
-            arrays = {
-                name: one.copy()
-                for name, one in inputs.trim(signature, signature.inputs, arrays, used).items()
-            }
+            trimmed = inputs.trim(signature, signature.inputs, arrays, used)
+            arrays = {name: one.copy() for name, one in trimmed.items()}
         if used not in self._routes:
             self._routes[used] = self._graph_name(used), self._threads_for(used)
         name, threads = self._routes[used]

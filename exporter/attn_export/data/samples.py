@@ -29,7 +29,7 @@ def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arr
     signature, settings = original.signature, original.task.preprocessor
     for piece in _as_arrays(data, original, notes):
         try:
-            named, _ = inputs.with_batch_axis(signature, raw.finished(signature, settings, piece))
+            named, _ = inputs.with_batch_axis(signature, raw.preprocess(signature, settings, piece))
             for row in range(max(max(len(array) if array.ndim else 1 for array in named.values()), 1)):
                 one = {name: array[row : row + 1] if array.ndim else array for name, array in named.items()}
                 arrays, _, lengths = inputs.validate(signature, one)

@@ -133,7 +133,7 @@ def time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float
     """The latency of one position at each of a few lengths, and the rate at which the first were read."""
     _require_seconds(seconds)
     recorded = inputs.take_rows(vectors.read(model.bundle)[vectors.INPUT][-1], [0])
-    stream, sequences = model.stream_for(inputs.validate(model.signature, recorded)[0])
+    stream, sequences = model.runner.stream_for(inputs.validate(model.signature, recorded)[0])
     limit, least = (
         stream_length(model.bundle.manifest),
         {one.name: one.least for one in stream.signature.inputs},

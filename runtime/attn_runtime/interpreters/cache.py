@@ -19,7 +19,7 @@ Views = Mapping[str, Callable[[], Array]]
 class Update(NamedTuple):
     """What one step adds to a cache."""
 
-    count: int  # positions; a static graph's outputs may have padding after them
+    rows: int  # new positions; a static graph's outputs may have padding after them
     size: int  # the slots that the cache has afterwards
 
 
@@ -67,8 +67,8 @@ class KVCache:
     def update(self, outputs: Views, update: Update) -> None:
         """Add a step's results. If this is interrupted, nothing may change `outputs` afterwards."""
         slot = self.position % self.max_size
-        write = _Write(slice(slot, slot + update.count), outputs)
-        self._commit = _Commit(self.position + update.count, update.size, (write,))
+        write = _Write(slice(slot, slot + update.rows), outputs)
+        self._commit = _Commit(self.position + update.rows, update.size, (write,))
         self.flush()
 
     def trim(self, count: int) -> None:

@@ -5,23 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, Optional, Protocol
+from typing import Any, Optional
 
 import numpy as np
 
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Signature
+from attn_runtime.bundle.task import Images
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import workers
 from attn_runtime.runner import Runner
+from attn_runtime.tasks import images
+from attn_runtime.tasks.tokenizer import Tokenizer
+from attn_runtime.tasks.vectorizer import Vectorizer
 
 IMAGES_AT_ONCE = 16  # prepared images are large
 Progress = Optional[workers.Progress]
-
-
-class Encoder(Protocol):
-    def encode(self, text: Any, limit: int, truncate: bool, label: str = ...) -> Arrays:
-        """One row of the model's inputs, by name."""
 
 
 def token_limit(signature: Signature) -> int:
@@ -53,6 +52,26 @@ def table_of(
     output = runner.signature.output(runner.task.output)
     rows = outputs_of(runner, samples, progress, at_once)
     return np.array(rows, np.float32).reshape(runner.signature.shape(output, len(rows), ()))
+
+
+def text_table(
+    runner: Runner,
+    tokenizer: Tokenizer | Vectorizer,
+    texts: Iterable[Any],
+    truncate: bool,
+    progress: Progress,
+) -> Array:
+    limit, numbered = token_limit(runner.signature), enumerate(listed(texts, "strings"), 1)
+    samples = (tokenizer.encode(text, limit, truncate, f"text {at}") for at, text in numbered)
+    return table_of(runner, samples, progress)
+
+
+def image_table(runner: Runner, settings: Images, given: Iterable[Any], progress: Progress) -> Array:
+    if isinstance(given, np.ndarray) and given.ndim < 4 and (given.ndim < 3 or given.shape[2] <= 4):
+        raise AttnError(f"got one picture {list(given.shape)}; expected a list of them. Write [item].")
+    spec, numbered = runner.signature.inputs[0], enumerate(listed(given, "images"), 1)
+    samples = ({spec.name: images.prepare(settings, spec, one, f"image {at}")} for at, one in numbered)
+    return table_of(runner, samples, progress, IMAGES_AT_ONCE)
 
 
 def unit_rows(rows: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Finish arrays that would fit a model's shapes and still give nonsense: raw pixels, and unmarked pairs."""
+"""Preprocess the arrays that `run` is given: scale raw pixels, and mark the two texts of a pair."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from attn_runtime.tasks import images
 from attn_runtime.tasks.tokenizer import SEGMENTS
 
 
-def finished(signature: Signature, settings: Preprocessor, given: Any) -> Any:
+def preprocess(signature: Signature, settings: Preprocessor, given: Any) -> Any:
     """`given`, with or without a batch axis. Whatever is malformed is left for `validate` to explain."""
     is_image = isinstance(settings, Images) and bool(settings.low)
     lacks_segments = isinstance(settings, Text) and settings.separator is not None
@@ -27,11 +27,7 @@ def finished(signature: Signature, settings: Preprocessor, given: Any) -> Any:
         array = np.asarray(named[spec.name])
     except ValueError:
         return given
-    if (
-        array.dtype.kind not in "fiu"
-        or not array.size
-        or array.ndim not in (len(spec.shape) - 1, len(spec.shape))
-    ):
+    if array.dtype.kind not in "fiu" or not array.size or len(spec.shape) - array.ndim not in (0, 1):
         return given
     if isinstance(settings, Images):
         return {**named, spec.name: _pixels(settings, spec, array)}

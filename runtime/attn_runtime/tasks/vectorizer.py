@@ -80,7 +80,7 @@ class Vectorizer:
         ]
         return [self._ids.get(token, UNKNOWN) for token in tokens[: self._cut_at]]
 
-    def encode(self, text: str, limit: int, truncate: bool, label: str = "the text") -> Arrays:
+    def encode(self, text: Any, limit: int, truncate: bool, label: str = "the text") -> Arrays:
         """The model's input of ids, [1, tokens]."""
         if not isinstance(text, str):
             raise AttnError(f"{label} is a {type(text).__name__}; expected a string.")

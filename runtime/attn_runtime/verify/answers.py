@@ -10,7 +10,7 @@ import numpy as np
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Signature
-from attn_runtime.runner import Runner
+from attn_runtime.model import Model
 from attn_runtime.streams.names import STEP
 from attn_runtime.streams.stream import piece
 from attn_runtime.verify.measures import STREAMED, kept_tokens
@@ -18,7 +18,7 @@ from attn_runtime.verify.measures import STREAMED, kept_tokens
 PIECES = (1, 2, 1, 13, 1, 1, 70, 1)  # single positions, padded chunks and whole ones
 
 
-def judged_signature(model: Runner) -> Signature:
+def judged_signature(model: Model) -> Signature:
     """With each output that a stream gives too, once more."""
     signature, step = model.signature, model.bundle.manifest.entry(STEP)
     names = {spec.name for spec in step.outputs} if step and not signature.only_streams else ()
@@ -30,9 +30,9 @@ def judged_signature(model: Runner) -> Signature:
     return replace(signature, outputs=(*signature.outputs, *again))
 
 
-def _streamed(model: Runner, row: Arrays, whole: Arrays) -> Arrays:
+def _streamed(model: Model, row: Arrays, whole: Arrays) -> Arrays:
     """As far as the stream takes the row. From any padding that it refuses on, `whole` stands in."""
-    stream, sequences = model.stream_for(row)
+    stream, sequences = model.runner.stream_for(row)
     length = next(iter(sequences.values())).shape[1]
     for spec in stream.signature.inputs:
         if spec.least:
@@ -45,9 +45,9 @@ def _streamed(model: Runner, row: Arrays, whole: Arrays) -> Arrays:
     return {STREAMED + name: array for name, array in outputs.items()}
 
 
-def _logits_at(model: Runner, row: Arrays, expected: Arrays) -> Arrays:
+def _logits_at(model: Model, row: Arrays, expected: Arrays) -> Arrays:
     """Only at the positions that are compared; zeros elsewhere. Every other one is a step of its own."""
-    stream, sequences = model.stream_for(row)
+    stream, sequences = model.runner.stream_for(row)
     (spec,), length = stream.signature.outputs, next(iter(sequences.values())).shape[1]
     logits = np.zeros((1, length, expected[spec.name].shape[2]), np.float32)
     for number, at in enumerate(kept_tokens(length, expected[spec.name].shape[1]).tolist()):
@@ -57,7 +57,7 @@ def _logits_at(model: Runner, row: Arrays, expected: Arrays) -> Arrays:
     return stream.outputs | {spec.name: logits}
 
 
-def answers(model: Runner, given: Arrays, expected: Arrays) -> Arrays:
+def answers(model: Model, given: Arrays, expected: Arrays) -> Arrays:
     """`expected` are the original's outputs, which may be thinned."""
     if not model.bundle.manifest.entry(STEP):
         return model.run(given)

@@ -11,13 +11,9 @@ from attn_runtime.errors import AttnError
 from attn_runtime.runner import Runner
 from attn_runtime.tasks import items
 from attn_runtime.tasks.spans.windows import Document, Window
-from attn_runtime.tasks.tokenizer import Tokenizer
 
-WINDOW_TOKENS, OVERLAP_TOKENS, MAX_ANSWER_TOKENS = (
-    384,
-    128,
-    30,
-)  # what SQuAD models are trained and scored with
+# What SQuAD models are trained and scored with.
+WINDOW_TOKENS, OVERLAP_TOKENS, MAX_ANSWER_TOKENS = 384, 128, 30
 
 
 class Answer(NamedTuple):
@@ -27,9 +23,8 @@ class Answer(NamedTuple):
     score: float
 
 
-def find(
-    runner: Runner, tokenizer: Tokenizer, question: str, context: Document, progress: items.Progress
-) -> Answer:
+def find(runner: Runner, question: str, context: Document, progress: items.Progress) -> Answer:
+    tokenizer = context.tokenizer
     asked = tokenizer.ids(question, "the question")
     for name, is_empty in (("question", not question.strip()), ("context", not context.words)):
         if is_empty:

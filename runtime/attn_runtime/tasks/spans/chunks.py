@@ -9,7 +9,6 @@ from attn_runtime.errors import AttnError
 from attn_runtime.runner import Runner
 from attn_runtime.tasks import items
 from attn_runtime.tasks.spans.windows import Document
-from attn_runtime.tasks.tokenizer import Tokenizer
 
 DEFAULT_TOKENS = 128  # about a paragraph; one vector for more text finds less
 
@@ -23,15 +22,14 @@ class Chunk(NamedTuple):
 
 def embed(
     runner: Runner,
-    tokenizer: Tokenizer,
     document: Document,
-    *,
     tokens: int | None,
     overlap: int | None,
     prefix: str,
     normalize: bool,
     progress: items.Progress,
 ) -> list[Chunk]:
+    tokenizer = document.tokenizer
     limit, lead = items.token_limit(runner.signature), tokenizer.ids(prefix, "the prefix")
     tokens = min(DEFAULT_TOKENS, limit) if tokens is None else tokens
     room = tokenizer.room(tokens) - len(lead)

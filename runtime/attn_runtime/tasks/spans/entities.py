@@ -13,7 +13,6 @@ from attn_runtime.runner import Runner
 from attn_runtime.tasks import items, labels
 from attn_runtime.tasks.spans.windows import Document
 from attn_runtime.tasks.spans.words import Word
-from attn_runtime.tasks.tokenizer import Tokenizer
 
 OUTSIDE = "O"
 # The prefixes of the BIO scheme, and what they and those of BIOES and BILOU do to an entity.
@@ -29,9 +28,8 @@ class Entity(NamedTuple):
     score: float
 
 
-def find(
-    runner: Runner, tokenizer: Tokenizer, task: Classification, document: Document, progress: items.Progress
-) -> list[Entity]:
+def find(runner: Runner, task: Classification, document: Document, progress: items.Progress) -> list[Entity]:
+    tokenizer = document.tokenizer
     room = max(tokenizer.room(items.token_limit(runner.signature)), 1)
     windows = document.windows(room, room // 4)
     outputs = items.outputs_of(runner, (tokenizer.framed(window.ids) for window in windows), progress)

@@ -18,6 +18,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Document:
+    tokenizer: Tokenizer
     text: str
     ids: list[int]
     words: list[Word]
@@ -25,7 +26,7 @@ class Document:
     @classmethod
     def of(cls, tokenizer: Tokenizer, text: str, label: str) -> Document:
         ids = tokenizer.ids(text, label)
-        return cls(text, ids, words_of(text, tokenizer.pieces(ids), tokenizer.token_format))
+        return cls(tokenizer, text, ids, words_of(text, tokenizer.pieces(ids), tokenizer.token_format))
 
     def windows(self, room: int, overlap: int) -> list[Window]:
         """Each has at most `room` tokens, and shares at most `overlap` with the next. Words stay whole."""

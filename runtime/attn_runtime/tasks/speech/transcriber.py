@@ -1,4 +1,4 @@
-"""`Model.transcribe`."""
+"""From a recording to its timed text, window by window."""
 
 from __future__ import annotations
 
@@ -35,30 +35,38 @@ class Transcript:
     notes: list[str] = field(default_factory=list)  # on whatever could not be read, or was not written
 
 
-class Transcribing(Runner):
+class Transcriber:
+    def __init__(self, runner: Runner) -> None:
+        task, settings = runner.task, runner.task.preprocessor
+        if isinstance(settings, Audio):
+            raise AttnError(
+                "this bundle holds only Whisper's encoder, and `transcribe` needs the decoder too. Export it "
+                "again without --no-stream, from a checkpoint that has its decoder, its tokenizer and its "
+                "generation_config.json."
+            )
+        if not (isinstance(task, Transcription) and isinstance(settings, Speech)):
+            raise AttnError(
+                f"`transcribe` does not suit this bundle, whose task is {task.kind}. "
+                "Export a Whisper checkpoint, such as openai/whisper-tiny."
+            )
+        self._runner, self._task, self._settings = runner, task, settings
+
     def transcribe(
         self,
         audio: Any,
-        *,
-        language: str | None = None,
-        translate: bool | None = None,
-        timestamps: bool | None = None,
-        vad: bool = True,
-        sample_rate: float | None = None,
-        progress: Progress = None,
+        sample_rate: float | None,
+        language: str | None,
+        translate: bool | None,
+        timestamps: bool | None,
+        vad: bool,
+        progress: Progress,
     ) -> Transcript:
-        """What is said in an audio file, or in an array [samples] or [samples, channels], of any length.
-
-        `language` is a code such as "de", and is detected if left out. `translate` writes English. Without
-        `timestamps`, each window is one segment. All three default to what the checkpoint was made for.
-        Without `vad`, the voice detector, all sound goes to the model.
-        `sample_rate` is an array's, by default the model's own. `progress` is told of each few seconds done.
-        """
-        task, settings = self._transcription()
+        """`Model.transcribe` explains the arguments."""
+        task, settings = self._task, self._settings
         translate = task.translates if translate is None else translate
         timestamps = task.timestamps if timestamps is None else timestamps
         language, rate = _chosen_language(task, language, translate), settings.sample_rate
-        decoder = WindowDecoder(self.stream, task, language, translate, timestamps)
+        decoder = WindowDecoder(self._runner.stream, task, language, translate, timestamps)
         texts: list[str] = []
         segments: list[Segment] = []
         notes: list[str] = []
@@ -67,7 +75,7 @@ class Transcribing(Runner):
             while window := recording.next_window():
                 pieces, settled = decoder.transcribe(window, notes)
                 for piece in pieces:
-                    if (text := self._vocabulary.decode(piece.tokens)).strip():
+                    if (text := self._tokenizer.decode(piece.tokens)).strip():
                         if texts and not timestamps and text[0].isascii() and not text[0].isspace():
                             text = f" {text}"  # a tuned model may start each window without a space
                         texts.append(text)  # with its leading space, in languages that have spaces
@@ -77,24 +85,9 @@ class Transcribing(Runner):
                 recording.skip(settled)
         return Transcript("".join(texts).strip(), decoder.language if texts else language, segments, notes)
 
-    def _transcription(self) -> tuple[Transcription, Speech]:
-        task, settings = self.task, self.task.preprocessor
-        if isinstance(task, Transcription) and isinstance(settings, Speech):
-            return task, settings
-        if isinstance(settings, Audio):
-            raise AttnError(
-                "this bundle holds only Whisper's encoder, and `transcribe` needs the decoder too. Export it "
-                "again without --no-stream, from a checkpoint that has its decoder, its tokenizer and its "
-                "generation_config.json."
-            )
-        raise AttnError(
-            f"`transcribe` does not suit this bundle, whose task is {task.kind}. "
-            "Export a Whisper checkpoint, such as openai/whisper-tiny."
-        )
-
     @cached_property
-    def _vocabulary(self) -> Tokenizer:
-        return Tokenizer(self.bundle.read(TOKENIZER_FILE).decode())
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._runner.bundle.read(TOKENIZER_FILE).decode())
 
 
 def _chosen_language(task: Transcription, given: Any, translate: bool) -> str | None:
