@@ -8,12 +8,12 @@ from __future__ import annotations
 import io
 import os
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, TextIO
 
+from attn_runtime.device.files import anonymous_file
 from attn_runtime.errors import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED, AttnError, first_line
 
 LOG_TAIL_BYTES = 8 << 10
@@ -92,16 +92,10 @@ def _tail(log: IO[bytes]) -> str:
     return log.read().decode(errors="replace").strip()
 
 
-def _log_file() -> IO[bytes]:
-    if sys.platform == "linux":  # a Pi's file systems may all be read-only
-        return os.fdopen(os.memfd_create("log"), "w+b")
-    return tempfile.TemporaryFile()
-
-
 @contextmanager
 def captured(*descriptors: int, verbose: bool = False) -> Iterator[None]:
     """Hold back what libraries log, from C++ too, unless something unexpected fails or `verbose`."""
-    with _log_file() as log, ExitStack() as stack:
+    with anonymous_file("log") as log, ExitStack() as stack:
         _flush()
         saved = {descriptor: os.dup(descriptor) for descriptor in descriptors}
         for descriptor, copy in saved.items():

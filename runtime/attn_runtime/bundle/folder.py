@@ -6,6 +6,7 @@ import hashlib
 import os
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from attn_runtime.errors import AttnError
 
 MAX_MANIFEST_BYTES = 16 << 20
 MAX_FILE_BYTES = 2 << 30  # neither model format can address more
+BLOCK_BYTES = 1 << 18
 
 
 class _File:
@@ -36,19 +38,17 @@ class _File:
         now, then = os.fstat(self.descriptor), self._status
         return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
-    def read(self, limit: int) -> bytes:
-        size = self.size(limit)
-        if sys.platform == "win32":  # it has no pread, and lets nobody replace an open file
-            return self.path.read_bytes()
-        return os.pread(self.descriptor, size, 0)  # threads and forks share the descriptor's own offset
-
-    def size(self, limit: int) -> int:
+    def blocks(self, limit: int, block_bytes: int) -> Iterator[bytes]:
         size = os.fstat(self.descriptor).st_size
         if size > limit:
             raise AttnError(
                 f"{self.path} is damaged: it has {size} bytes and the limit is {limit}. Export it again."
             )
-        return size
+        if sys.platform == "win32":  # it has no pread, and lets nobody replace an open file
+            yield self.path.read_bytes()
+            return
+        for at in range(0, size, block_bytes):  # threads and forks share the descriptor's own offset
+            yield os.pread(self.descriptor, min(block_bytes, size - at), at)
 
 
 @dataclass(frozen=True)
@@ -74,29 +74,33 @@ class Bundle:
 
             with suppress(OSError):  # tells `deploy` that this copy is in use; not every file system locks
                 fcntl.flock(files[MANIFEST_FILE].descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        manifest = Manifest.from_json(files[MANIFEST_FILE].read(MAX_MANIFEST_BYTES))
+        manifest = Manifest.from_json(b"".join(files[MANIFEST_FILE].blocks(MAX_MANIFEST_BYTES, BLOCK_BYTES)))
         files |= {name: _File(real / name) for name in manifest.files if (real / name).is_file()}
         return cls(folder, manifest, files)
 
     def read(self, name: str) -> bytes:
-        # TFLite gets these bytes, never the path: it would map the file, and a changing one can crash it.
-        content = self._present(name).read(MAX_FILE_BYTES)
-        self._require_hash(name, hashlib.sha256(content))
-        return content
+        return b"".join(self.blocks(name, MAX_FILE_BYTES))  # one block, which `join` does not copy
+
+    def blocks(self, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[bytes]:
+        """The hash is checked after the last block, so nothing may use them before the iterator has ended."""
+        digest = hashlib.sha256()
+        for block in self._present(name).blocks(MAX_FILE_BYTES, block_bytes):
+            digest.update(block)
+            yield block
+        self._require_hash(name, digest)
+
+    def verify(self, name: str) -> None:
+        deque(self.blocks(name), maxlen=0)
 
     @contextmanager
     def located(self, name: str) -> Iterator[Path | bytes]:
         """For a reader that copies the whole file at once: with a path, it is in memory one time less."""
-        held, digest = self._present(name), hashlib.sha256()
+        held = self._present(name)
+        before = _identity(held.path)  # first, so that the file that is hashed cannot be swapped unseen
         if not held.is_in_place:
             yield self.read(name)
             return
-        held.size(MAX_FILE_BYTES)
-        before = _identity(held.path)
-        with held.path.open("rb") as file:
-            while block := file.read(1 << 18):
-                digest.update(block)
-        self._require_hash(name, digest)
+        self.verify(name)
         yield held.path
         if _identity(held.path) != before:
             raise AttnError(f"{self.path / name} changed while it was loading. Load the bundle again.")
@@ -117,6 +121,9 @@ class Bundle:
         )
 
 
-def _identity(path: Path) -> tuple[int, ...]:
-    status = path.stat()
+def _identity(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

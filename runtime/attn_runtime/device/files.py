@@ -1,12 +1,40 @@
-"""Folders that programs are using: who they are, and how to change a name under them."""
+"""Files without a name, swapping two names at once, and finding the programs that use a folder."""
 
 from __future__ import annotations
 
 import ctypes
+import os
+import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
+MODEL_COPY = "attn-model"  # the label of an anonymous file that holds a model
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def anonymous_file(label: str) -> IO[bytes]:
+    """A file that is gone once it is closed. On Linux it is in memory: a Pi's disks may all be read-only."""
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create(label), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def path_of(file: IO[bytes]) -> str:
+    """The path under which this process can open an anonymous file again, if the system has one."""
+    return f"{'/proc/self/fd' if sys.platform == 'linux' else '/dev/fd'}/{file.fileno()}"
+
+
+def anonymous_bytes(label: str) -> int:
+    """The size of this process's anonymous files in memory that have this label."""
+    sizes = {}
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):  # closed by now
+            if link.readlink().name.startswith(f"memfd:{label}"):
+                status = link.stat()
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def exchange(one: Path, other: Path, aside: Path) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from attn_runtime.device import files
 from attn_runtime.errors import AttnError
 
 _ARM_CORES = {
@@ -79,7 +80,9 @@ def peak_memory() -> int:
     # Linux's ru_maxrss starts from the parent's peak, so VmHWM is the true figure there.
     status = _proc_fields("/proc/self/status")
     if "VmHWM" in status:
-        return int(status["VmHWM"].split()[0]) * 1024
+        peak, mapped = (int(status.get(key, "0").split()[0]) * 1024 for key in ("VmHWM", "RssShmem"))
+        # It counts a page of a model's copy once for each graph that has read it. Each is in memory once.
+        return peak - mapped + files.anonymous_bytes(files.MODEL_COPY)
     if sys.platform == "win32":
         return 0
     import resource

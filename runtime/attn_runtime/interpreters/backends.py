@@ -78,9 +78,8 @@ class _TFLite(Interpreter):
 
     def __init__(self, runtime: str, source: Source, threads: int) -> None:
         super().__init__(runtime, source, threads)
-        content = source if isinstance(source, bytes) else source[0].read(source[1])
-        self._file = TFLiteFile(content)
-        self._max_step_graphs = max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // len(content))
+        self._file = TFLiteFile([source] if isinstance(source, bytes) else source[0].blocks(source[1]))
+        self._max_step_graphs = max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // self._file.size)
         self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
         self._core_lock, self._all_cores_lock = SafeLock(threads), SafeLock()
         self._step_graphs: dict[str, dict[str, TFLiteGraph]] = {}  # by entry and name, in the same order
@@ -93,14 +92,14 @@ class _TFLite(Interpreter):
         del self._idle[: -(MAX_IDLE_GRAPHS + self._threads)]
         return None
 
-    def _build(self, threads: int, content: bytes) -> Any:
-        return self._module.Interpreter(model_content=content, num_threads=threads)
+    def _load(self, graph: str, threads: int, is_alone: bool = False) -> Any:
+        return self._file.load(graph, partial(self._module.Interpreter, num_threads=threads), is_alone)
 
     def _take(self, graph: str, threads: int) -> Any:
         if idle := self._lock.run(self._take_idle, graph, threads):
             return idle
         with self._loading():
-            interpreter = self._file.load(graph, partial(self._build, threads))
+            interpreter = self._load(graph, threads)
             if len(interpreter.get_signature_list()) == 1:
                 loaded = TFLiteGraph(interpreter, graph)
                 loaded.prepare({})
@@ -136,8 +135,9 @@ class _TFLite(Interpreter):
                 graphs.pop(name).evict_cache()
             updates = [state.update for state in route.entry.state] if cache else []
             with self._loading():
-                interpreter = self._file.load(route.graph, partial(self._build, route.threads), is_alone=True)
-                graph = TFLiteGraph(interpreter, route.graph, updates)
+                graph = TFLiteGraph(
+                    self._load(route.graph, route.threads, is_alone=True), route.graph, updates
+                )
         outputs = graph(inputs, cache, update)
         graphs[route.graph] = graph
         self._step_graphs[route.entry.name] = graphs

@@ -1,28 +1,71 @@
-"""Show a TFLite interpreter one graph of a file.
+"""Show a TFLite interpreter one graph of a file, with one copy of the file for all graphs.
 
-Interpreters prepare every graph that they see, and pack the weights again for each. They read the file's
-lists of graphs and signatures only while they are built, so those two lists are shortened before each.
+An interpreter packs the weights again for every graph that it sees. It reads the file's lists of graphs and
+of signatures only while it is built. So the model is copied into a file that has no name, which each
+interpreter maps, and those two lists are cut to one entry before each is built.
 """
 
 from __future__ import annotations
 
-import ctypes
+import mmap
 import struct
-from collections.abc import Callable
-from typing import TypeVar
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
 
+from attn_runtime.device import files
 from attn_runtime.device.locks import SafeLock
 
-Built = TypeVar("Built")
-# Field numbers in TFLite's schema: of Model, and of SignatureDef.
+# Field numbers in TFLite's FlatBuffers schema: of Model, and of SignatureDef.
 _SUBGRAPHS, _SIGNATURES, _KEY, _SUBGRAPH_INDEX = 2, 7, 2, 4
 
 
 class TFLiteFile:
-    def __init__(self, content: bytes) -> None:
-        """Takes `content` over: it must be read from a checked file, and used by nothing else."""
-        self._content, self._lock = content, SafeLock()
-        self._original: dict[int, int] = {}  # position -> word, wherever one was ever changed
+    def __init__(self, blocks: Iterable[bytes]) -> None:
+        file = files.anonymous_file(files.MODEL_COPY)
+        weakref.finalize(self, file.close).atexit = False  # other handlers may still run the model
+        file.writelines(blocks)
+        file.flush()
+        self.size, self._path, self._lock = file.tell(), files.path_of(file), SafeLock()
+        self._content = mmap.mmap(file.fileno(), 0)
+        self._original: dict[int, int] = {}  # offset -> word, wherever one was ever changed
+
+    def load(self, graph: str, build: Callable[..., Any], is_alone: bool = False) -> Any:
+        """`build` an interpreter that sees only that graph. `is_alone` says that it calls no other."""
+        return self._lock.run(self._load, graph, build, is_alone)
+
+    def _load(self, graph: str, build: Callable[..., Any], is_alone: bool) -> Any:
+        self._write(self._original)  # first and not last, so it does not matter how the load before ended
+        edits = self._edits(graph, is_alone)
+        self._original.update({at: self._word(at) for at in edits})
+        self._write(edits)
+        if Path(self._path).exists():
+            return build(model_path=self._path)
+        return build(model_content=bytes(self._content))  # on Windows, or without /proc: a copy for each
+
+    def _write(self, words: dict[int, int]) -> None:
+        for at, word in words.items():
+            struct.pack_into("<I", self._content, at, word)
+
+    def _edits(self, graph: str, is_alone: bool) -> dict[int, int]:
+        """Offset -> word. Empty for a file of one graph, or whose graphs may call each other by number."""
+        fields = [self._field(self._target(0), number) for number in (_SUBGRAPHS, _SIGNATURES)]
+        if not all(fields):
+            return {}
+        # A list is its length, and then for each entry the distance from there to the entry's table.
+        graphs, signatures = map(self._target, fields)
+        if not (is_alone or 1 < self._word(graphs) == self._word(signatures)):
+            return {}
+        for number in range(self._word(signatures)):
+            signature = self._entry(signatures, number)
+            key, index = self._target(self._field(signature, _KEY)), self._field(signature, _SUBGRAPH_INDEX)
+            if self._content[key + 4 : key + 4 + self._word(key)] == graph.encode():
+                subgraph = self._entry(graphs, self._word(index) if index else 0)
+                edits = {graphs: 1, graphs + 4: subgraph - (graphs + 4)}
+                edits |= {signatures: 1, signatures + 4: signature - (signatures + 4)}
+                return edits | {index: 0} if index else edits
+        return {}
 
     def _word(self, at: int, kind: str = "<I") -> int:
         return int(struct.unpack_from(kind, self._content, at)[0])
@@ -30,42 +73,11 @@ class TFLiteFile:
     def _target(self, at: int) -> int:
         return at + self._word(at)
 
-    def _field(self, table: int, number: int) -> int | None:
-        layout = table - self._word(table, "<i")
-        offset = self._word(layout + 4 + 2 * number, "<H") if 4 + 2 * number < self._word(layout, "<H") else 0
-        return table + offset if offset else None
+    def _entry(self, vector: int, number: int) -> int:
+        return self._target(vector + 4 + 4 * number)
 
-    def _edits(self, graph: str, is_alone: bool) -> dict[int, int]:
-        """Position -> word. None for a file of one graph, or whose graphs may call each other by number."""
-        fields = [self._field(self._target(0), number) for number in (_SUBGRAPHS, _SIGNATURES)]
-        lists = [self._target(field) for field in fields if field]
-        if len(lists) < 2 or not (is_alone or 1 < self._word(lists[0]) == self._word(lists[1])):
-            return {}
-        for number in range(self._word(lists[1])):
-            signature = self._target(lists[1] + 4 + 4 * number)
-            key, index = (
-                self._target(self._field(signature, _KEY) or 0),
-                self._field(signature, _SUBGRAPH_INDEX),
-            )
-            if self._content[key + 4 : key + 4 + self._word(key)] == graph.encode():
-                subgraph = self._target(lists[0] + 4 + 4 * (self._word(index) if index else 0))
-                firsts = {at + 4: table - (at + 4) for at, table in zip(lists, (subgraph, signature))}
-                return {**dict.fromkeys(lists, 1), **firsts, **({index: 0} if index else {})}
-        return {}
-
-    def _write(self, words: dict[int, int]) -> None:
-        # Interpreters take only `bytes`, and a copy for each graph would be as large as the model.
-        start = ctypes.cast(ctypes.c_char_p(self._content), ctypes.c_void_p).value or 0
-        for at, word in words.items():
-            ctypes.memmove(start + at, struct.pack("<I", word), 4)
-
-    def load(self, graph: str, build: Callable[[bytes], Built], is_alone: bool = False) -> Built:
-        """`build` on the file with only that graph. `is_alone` says that it is known to call no other."""
-        return self._lock.run(self._load, graph, build, is_alone)
-
-    def _load(self, graph: str, build: Callable[[bytes], Built], is_alone: bool) -> Built:
-        self._write(self._original)  # first and not last, so it does not matter how the load before ended
-        edits = self._edits(graph, is_alone)
-        self._original.update({at: self._word(at) for at in edits})
-        self._write(edits)
-        return build(self._content)
+    def _field(self, table: int, number: int) -> int:
+        """Its offset in the file, or 0 if the table leaves it out."""
+        vtable, slot = table - self._word(table, "<i"), 4 + 2 * number
+        offset = self._word(vtable + slot, "<H") if slot < self._word(vtable, "<H") else 0
+        return table + offset if offset else 0

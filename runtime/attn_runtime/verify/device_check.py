@@ -107,5 +107,5 @@ def check(
     model = load(bundle, runtime=runtime, threads=threads, variant=variant)
     for name in model.bundle.manifest.files:
         if name != model.variant.file:
-            model.bundle.read(name)
+            model.bundle.verify(name)
     return check_model(model)

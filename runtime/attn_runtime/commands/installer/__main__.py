@@ -33,7 +33,7 @@ def install(job: Job) -> dict[str, Any]:
         received = store.receive(job.sizes, sys.stdin.buffer)
         bundle = Bundle.open(received)
         for name in bundle.manifest.files:
-            bundle.read(name)
+            bundle.verify(name)
         runtime, venv = environment.suiting(bundle, job.runtime, store.environments)
         python, chosen = (
             venv / "bin/python",
