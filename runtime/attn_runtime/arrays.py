@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -69,15 +70,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     if not path.parent.is_dir():
         raise AttnError(f"cannot write {path}: the folder {path.parent} does not exist. Create it first.")
     path = path.resolve()  # a link stays a link
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             if path.exists():
-                shutil.copymode(path, partial)
+                shutil.copymode(path, draft)
             yield file
-        partial.replace(path)
+        draft.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -89,18 +90,31 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
             _write_npz(file, arrays)
 
 
+def _utf8(source: Path | None, is_by_line: bool, newline: str | None = None) -> Iterator[str]:
+    """A text file, or standard input, as its lines or in one piece. Neither may be longer than the limit."""
+    name, advice = source or "standard input", "Save it as UTF-8."
+    try:
+        with open(source or 0, encoding="utf-8-sig", newline=newline, closefd=bool(source)) as file:
+            read = partial(file.readline if is_by_line else file.read, MAX_LINE_CHARACTERS + 1)
+            for number, text in enumerate(iter(read, "") if is_by_line else [read()], 1):
+                place = f"{name}, line {number}," if is_by_line else name
+                if "\0" in text:
+                    raise AttnError(f"{place} has NUL bytes, as UTF-16 does. {advice}")
+                if len(text) > MAX_LINE_CHARACTERS:
+                    raise AttnError(f"{place} is over {MAX_LINE_CHARACTERS} characters, the limit. Split it.")
+                yield text
+    except UnicodeDecodeError as error:
+        raise AttnError(f"{name} is not UTF-8 text ({error.reason}). {advice}") from None
+
+
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a UTF-8 text file, blank ones too."""
-    advice = "Save it as UTF-8, with one sample a line."
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise AttnError(
-                        f"{path}, line {number}, is over {MAX_LINE_CHARACTERS} characters. {advice}"
-                    )
-                if "\0" in line:
-                    raise AttnError(f"{path}, line {number}, has NUL bytes, as UTF-16 does. {advice}")
-                yield line.strip()
-    except UnicodeDecodeError as error:
-        raise AttnError(f"{path} is not UTF-8 text ({error.reason}). {advice}") from None
+    return (line.strip() for line in _utf8(path, is_by_line=True))
+
+
+def read_text(source: Path | None, newline: str | None = None) -> str:
+    """All of a UTF-8 text file, or with None of standard input. `newline` is as for `open`."""
+    (text,) = _utf8(source, is_by_line=False, newline=newline)
+    if not text.strip():
+        raise AttnError(f"{source or 'standard input'} is empty; expected a text.")
+    return text

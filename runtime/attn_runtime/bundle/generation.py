@@ -18,7 +18,7 @@ class Prompts(Text):
     @property
     def packages(self) -> tuple[str, ...]:
         # Boards install these without their dependencies, so jinja2's is named too.
-        return (*super().packages, *("jinja2", "markupsafe") * bool(self.chat_template))
+        return (*super().packages, "jinja2", "markupsafe") if self.chat_template else super().packages
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Text(Preprocessor):
 
     @property
     def packages(self) -> tuple[str, ...]:
-        return ("tokenizers",) * (self.scheme == "tokenizers")
+        return ("tokenizers",) if self.scheme == "tokenizers" else ()
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Images(Preprocessor):
 
     @property
     def packages(self) -> tuple[str, ...]:
-        return ("pillow",) * bool(self.low)
+        return ("pillow",) if self.low else ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import time
 from typing import TYPE_CHECKING
 
 from attn_runtime import console
-from attn_runtime.errors import AttnError
 
 if TYPE_CHECKING:
     from attn_runtime.model import Model
@@ -29,24 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this; may be repeated")
 
 
-def _standard_input() -> str:
-    """Without the line ends at its end, which editors and `echo` add."""
-    from attn_runtime.arrays import MAX_LINE_CHARACTERS
-
-    try:
-        with open(0, encoding="utf-8-sig", closefd=False) as file:
-            text = file.read(MAX_LINE_CHARACTERS + 1)
-    except UnicodeDecodeError as error:
-        raise AttnError(f"standard input is not UTF-8 text ({error.reason}). Convert it to UTF-8.") from None
-    if "\0" in text:
-        raise AttnError("standard input has NUL bytes, as UTF-16 does. Convert it to UTF-8.")
-    if not text.strip():
-        raise AttnError("standard input is empty; expected the prompt.")
-    return text.rstrip("\n")
-
-
 def run(model: Model, arguments: argparse.Namespace) -> None:
-    text = _standard_input() if arguments.prompt == "-" else arguments.prompt
+    from attn_runtime.arrays import read_text
+
+    # Editors and `echo` add line ends to standard input.
+    text = read_text(None).rstrip("\n") if arguments.prompt == "-" else arguments.prompt
     turns = (("system", arguments.system), ("user", text))
     messages = [{"role": role, "content": content} for role, content in turns if content is not None]
     prompt = messages if arguments.chat or arguments.system is not None else text

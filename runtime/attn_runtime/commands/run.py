@@ -110,10 +110,12 @@ def _require_fit(model: Model, request: Request) -> None:
             )
     is_for_images = isinstance(model.task.preprocessor, Images)
     if not model.methods or bool(request.image) != is_for_images:
-        takes = "--image or " * is_for_images + "--text or " * isinstance(model.task.preprocessor, Text)
+        takes = "--input"
+        if model.methods and isinstance(model.task.preprocessor, (Images, Text)):
+            takes = "--image or --input" if is_for_images else "--text or --input"
         raise AttnError(
             f"got {'images' if request.image else 'text'}; this bundle's task is {model.task.kind}, and it "
-            f"takes {takes if model.methods else ''}--input."
+            f"takes {takes}."
         )
     for flag in request.task_flags:
         if _NEEDS[flag] not in model.methods:
@@ -129,16 +131,18 @@ def _items(model: Model, request: Request) -> list[Any]:
     if request.image:
         return [str(file) for path in request.image for file in _images_at(path)]
     if request.document:
-        return [_document(request.document)]
+        # Line ends stay as they are, so that offsets count the file's own characters.
+        return [arrays.read_text(request.document, newline="")]
     if request.pair:
         return list(zip(request.text or (), request.pair))
     texts = texts_in(request.text_file) if request.text_file else list(request.text or ())
     settings = model.task.preprocessor
     if isinstance(settings, Text) and settings.pairs == "expected" and not request.task_flags:
         if unpaired := [number for number, text in enumerate(texts, 1) if text.count("\t") != 1]:
+            flags = "--query or --pair" if "rerank" in model.methods else "--pair"
             raise AttnError(
-                f"text {unpaired[0]} is a single text; this bundle scores pairs. Add "
-                f"{'--query or ' * ('rerank' in model.methods)}--pair, or put one tab between the two texts."
+                f"text {unpaired[0]} is a single text; this bundle scores pairs. Add {flags}, or put one tab "
+                "between the two texts."
             )
         return [tuple(text.split("\t")) for text in texts]
     return texts
@@ -152,22 +156,6 @@ def texts_in(path: Path) -> list[str]:
     if not texts:
         raise AttnError(f"{path} holds no text; expected one text a line.")
     return texts
-
-
-def _document(path: Path) -> str:
-    try:
-        # Line ends stay as they are, so that offsets count the file's own characters.
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            text = file.read(arrays.MAX_LINE_CHARACTERS + 1)
-    except UnicodeDecodeError as error:
-        raise AttnError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise AttnError(f"{path} has NUL bytes, as UTF-16 does. Save it as UTF-8.")
-    if len(text) > arrays.MAX_LINE_CHARACTERS:
-        raise AttnError(f"{path} has over {arrays.MAX_LINE_CHARACTERS} characters, the limit. Split it.")
-    if not text.strip():
-        raise AttnError(f"{path} is empty; expected a text.")
-    return text
 
 
 def _images_at(path: Path) -> list[Path]:

@@ -173,7 +173,8 @@ def _measures(tally: Tally) -> Measures:
 def _judged(tally: Tally, logarithms: Tally | None, min_snr: float) -> tuple[Measures, list[_Finding]]:
     """Probabilities are held to the rules twice: as logarithms, which are reported, and as they are."""
     plain = _measures(tally)
-    findings = list(_float_findings(tally, plain, min_snr - LOGITS_SLACK_DB * bool(tally.divergences)))
+    least = min_snr - LOGITS_SLACK_DB if tally.divergences else min_snr
+    findings = list(_float_findings(tally, plain, least))
     if logarithms is None:
         return plain, findings
     measures = replace(
