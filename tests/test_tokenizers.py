@@ -115,6 +115,12 @@ print(json.dumps({
     }
 
 
+def test_a_release_that_would_ignore_settings_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "0.19.1")
+    with pytest.raises(AttnError, match=r"needs 0\.20 or later"):
+        tokenizer_of(tmp_path, "uncased")
+
+
 def test_dropout_in_a_tokenizer_that_is_taken_as_it_is(tmp_path):
     write_json(
         write_tokenizer(tmp_path, "dropout"),

@@ -14,16 +14,19 @@ import numpy as np
 from attn_runtime.arrays import MAX_LINE_CHARACTERS, Arrays
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.bundle.task import Text
+from attn_runtime.device import system
 from attn_runtime.errors import AttnError, first_line
+from attn_runtime.interpreters.runtimes import release_numbers
 
 TEXT_INPUTS = ("input_ids", "attention_mask")
 SEGMENTS = "token_type_ids"
 
-_SPACE = "\u2581"
+OLDEST_RELEASE = (0, 20)  # earlier ones cannot read merges as pairs, and ignore settings that they lack
+SPACE_MARK = "\u2581"  # SentencePiece's
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes the visible bytes as in Latin-1, and the others as the characters after it.
-_HIDDEN = [*range(33), *range(127, 161), 173]
-_UNHIDE = dict(enumerate(_HIDDEN, 256))
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+_BYTES = {chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
 
 
 class TokenFormat(NamedTuple):
@@ -33,9 +36,9 @@ class TokenFormat(NamedTuple):
     is_byte_level: bool
     unknown: str | None
     splits_ideographs: bool  # each is a word of its own
-    space: str = ""  # what SentencePiece writes for one; empty for other models
-    has_byte_tokens: bool = False  # such as <0x0A>, for what no other token spells
-    adds_space: bool = False  # before a text; decoding takes it off again
+    marks_spaces: bool  # with SPACE_MARK
+    has_byte_tokens: bool  # such as <0x0A>, for what no other token spells
+    adds_space: bool  # before a text; decoding takes it off again
 
 
 class _Frame(NamedTuple):
@@ -53,63 +56,48 @@ def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [component] if component else []
 
 
-def _without_metaspace(fields: dict[str, Any]) -> tuple[str, ...] | None:
-    """Respell a Metaspace that does not split, which 0.15 lacks, as a normalizer.
-
-    A normalizer cannot tell a text's start from the end of an added token. So if only the start gets a
-    space, the caller adds it: this returns the beginnings that need none.
-    """
-    step, added = fields.get("pre_tokenizer") or {}, fields.get("added_tokens", ())
-    if step.get("split") is not False or fields.get("normalizer") or any(one["normalized"] for one in added):
-        return None
-    mark, scheme = step["replacement"], step.get("prepend_scheme", "always")
-    steps = [{"type": "Replace", "pattern": {"String": " "}, "content": mark}]
-    if scheme == "always":
-        steps.append({"type": "Prepend", "prepend": mark})
-        steps.append({"type": "Replace", "pattern": {"Regex": rf"\A{mark}{mark}"}, "content": mark})
-    fields.update(pre_tokenizer=None, normalizer={"type": "Sequence", "normalizers": steps})
-    return (" ", mark, *(one["content"] for one in added)) if scheme == "first" else None
-
-
-def _portable(fields: dict[str, Any], version: str) -> dict[str, Any]:
-    """The definition in the spelling that every release from 0.15 reads, and without its random parts."""
-    model, steps = fields["model"], _steps(fields.get("pre_tokenizer"))
-    if "merges" in model:
-        model["dropout"] = None
-        if not any(isinstance(merge, str) or " " in merge[0] + merge[1] for merge in model["merges"]):
-            model["merges"] = [" ".join(merge) for merge in model["merges"]]
-    for step in steps:
-        if step["type"] == "Metaspace":
-            step.setdefault("add_prefix_space", step.get("prepend_scheme") != "never")
-    # 0.15 would read these two settings and ignore them.
-    if version.startswith("0.15.") and (
-        model.get("ignore_merges") or any(step.get("split") is False for step in steps)
-    ):
-        raise ValueError("it has settings that came with version 0.19")
-    # Published tokenizers often pad and cut to a fixed length; both are decided here instead.
-    return {**fields, "padding": None, "truncation": None, "decoder": None}
-
-
-def _spelling(fields: dict[str, Any]) -> TokenFormat:
-    model = fields["model"]
-    unknown = model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
-    is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(fields.get("pre_tokenizer")))
-    splits = any(step.get("handle_chinese_chars") for step in _steps(fields.get("normalizer")))
-    continuation = model.get("continuing_subword_prefix") or ""
-    steps = [*_steps(fields.get("normalizer")), *_steps(fields.get("pre_tokenizer"))]
-    marks = [step for step in steps if _SPACE in (step.get("replacement"), step.get("content"))]
-    adds_space = any(step["type"] == "Prepend" for step in steps) or any(
-        step["type"] == "Metaspace" and step.get("add_prefix_space", step.get("prepend_scheme") != "never")
-        for step in steps
-    )
+def _token_format(fields: dict[str, Any]) -> TokenFormat:
+    model, steps = fields["model"], [*_steps(fields.get("normalizer")), *_steps(fields.get("pre_tokenizer"))]
+    continuation, unknown_id = model.get("continuing_subword_prefix") or "", model.get("unk_id")
     return TokenFormat(
-        continuation,
-        is_byte_level,
-        unknown,
-        splits,
-        space=_SPACE * bool(marks),
+        continuation=continuation,
+        is_byte_level=any(step["type"] == "ByteLevel" for step in steps),
+        unknown=model.get("unk_token") if unknown_id is None else model["vocab"][unknown_id][0],
+        splits_ideographs=any(step.get("handle_chinese_chars") for step in steps),
+        marks_spaces=any(SPACE_MARK in (step.get("replacement"), step.get("content")) for step in steps),
         has_byte_tokens=bool(model.get("byte_fallback")),
-        adds_space=adds_space or bool(continuation),
+        adds_space=bool(continuation) or any(map(_prepends_space, steps)),
+    )
+
+
+def _prepends_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step.get("add_prefix_space", step.get("prepend_scheme") != "never"))
+    return bool(step["type"] == "Prepend")
+
+
+def _library() -> Any:
+    try:
+        import tokenizers
+    except ImportError:
+        raise AttnError("text input needs the tokenizers package. Run `pip install tokenizers`.") from None
+    if release_numbers(tokenizers.__version__) < OLDEST_RELEASE:
+        raise AttnError(
+            f"tokenizers is {tokenizers.__version__}; text input needs {'.'.join(map(str, OLDEST_RELEASE))} "
+            "or later. Run `pip install --upgrade tokenizers`."
+        )
+    return tokenizers
+
+
+def byte_level_bytes(piece: str) -> bytes:
+    """An added token may be written as plain text, even in a byte-level vocabulary."""
+    return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else piece.encode()
+
+
+def too_long(label: str, count: int, limit: int) -> AttnError:
+    return AttnError(
+        f"{label} has {count} tokens; this model takes at most {limit}. Split the text, export with a "
+        "larger --seq-len, or keep only its start with --truncate (truncate=True)."
     )
 
 
@@ -143,29 +131,29 @@ class Tokenizer:
         """`segments` is whether the model takes `token_type_ids`."""
         self._settings, self._segments = settings or Text(), segments
         self.definition = definition if isinstance(settings, Prompts) else ""  # only chat reads it again
+        library = _library()
         try:
-            import tokenizers
-        except ImportError:
-            raise AttnError(
-                "text input needs the tokenizers package. Run `pip install tokenizers`."
-            ) from None
-        try:
-            fields, version = json.loads(definition), tokenizers.__version__
-            self.token_format = _spelling(fields)
-            self._spaceless_starts = _without_metaspace(fields) if version.startswith("0.15.") else None
-            self.added_tokens: list[dict[str, Any]] = fields.get("added_tokens", [])
-            self.base_size = len(fields["model"]["vocab"])  # without the added tokens that extend it
-            self._added = {
-                one["id"]: b"" if one["special"] else one["content"].encode() for one in self.added_tokens
-            }
-            plain = json.dumps(_portable(fields, version))
-            del fields  # a large vocabulary should not be in memory three times
-            loaded: Any = tokenizers.Tokenizer.from_str(plain)
+            loaded = library.Tokenizer.from_str(self._read(definition))
         except Exception as error:  # tokenizers raises bare Exception
             raise AttnError(f"cannot read the tokenizer: {first_line(error)}. Upgrade tokenizers.") from None
         # tokenizers 1.0 needs Python 3.11, and only it has (and requires) the compile step.
         self._is_compiled = hasattr(loaded, "compile")
         self._tokenizer = loaded.compile() if self._is_compiled else loaded
+        del loaded
+        system.release_free_memory()  # building a large vocabulary leaves tens of megabytes behind
+
+    def _read(self, definition: str) -> str:
+        """Note what the library cannot be asked, and return the definition that it gets."""
+        fields = json.loads(definition)
+        self.token_format, model = _token_format(fields), fields["model"]
+        self.added_tokens: list[dict[str, Any]] = fields.get("added_tokens", [])
+        self.base_size = len(model["vocab"])  # without the added tokens that extend it
+        self._added = {
+            one["id"]: b"" if one["special"] else one["content"].encode() for one in self.added_tokens
+        }
+        # Published tokenizers often pad and cut to a fixed length, and dropout is for training.
+        unwanted = [fields.pop(key, None) for key in ("padding", "truncation", "decoder")]
+        return json.dumps(fields) if model.pop("dropout", None) or any(unwanted) else definition
 
     def encode(
         self, text: str | Sequence[str], limit: int, truncate: bool, label: str = "the text"
@@ -176,11 +164,7 @@ class Tokenizer:
         room, count = self.room(limit, len(parts)), sum(map(len, parts))
         if count > room:
             if not truncate or room < 0:
-                raise AttnError(
-                    f"{label} has {count + limit - room} tokens; this model takes at most {limit}. Split the "
-                    "text, export with a larger --seq-len, or keep only its start with --truncate "
-                    "(truncate=True)."
-                )
+                raise too_long(label, count + limit - room, limit)
             parts = _shortened(parts, room)
         return self.framed(*parts)
 
@@ -189,27 +173,29 @@ class Tokenizer:
         require_text(text, label)
         form: Any = self._settings.normal_form
         normal = unicodedata.normalize(form, text) if form else text
-        if normal and self._spaceless_starts and not normal.startswith(self._spaceless_starts):
-            normal = f" {normal}"
         return list(self._tokenizer.encode(normal, add_special_tokens=False).ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._tokenizer.id_to_token(one) for one in ids]
 
     def bytes_of(self, token_id: int) -> bytes:
-        """What a token adds to a text, which may be part of a character. Special tokens add nothing."""
-        spelling, token_id = self.token_format, int(token_id)
-        if token_id in self._added and not (spelling.space and self._added[token_id]):
+        """What a token adds to a text, which may be part of a character. Special tokens add nothing.
+
+        The library's `DecodeStream` cannot serve: it raises if a byte token that is no UTF-8 follows another
+        byte token, such as a line end, and sampling may write that.
+        """
+        form, token_id = self.token_format, int(token_id)
+        if token_id in self._added and not (form.marks_spaces and self._added[token_id]):
             return self._added[token_id]
         # A model's table may have more rows than there are tokens.
         piece: str = self._tokenizer.id_to_token(token_id) or ""
-        if spelling.is_byte_level:
-            return piece.translate(_UNHIDE).encode("latin-1", "replace")
-        if spelling.has_byte_tokens and (byte := _ONE_BYTE.fullmatch(piece)):
+        if form.is_byte_level:
+            return byte_level_bytes(piece)
+        if form.has_byte_tokens and (byte := _ONE_BYTE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
-        if spelling.continuation and piece:
-            return f" {piece}".removeprefix(f" {spelling.continuation}").encode()
-        return (piece.replace(spelling.space, " ") if spelling.space else piece).encode()
+        if form.continuation and piece:
+            return f" {piece}".removeprefix(f" {form.continuation}").encode()
+        return (piece.replace(SPACE_MARK, " ") if form.marks_spaces else piece).encode()
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of these tokens, with U+FFFD for bytes that are no character."""

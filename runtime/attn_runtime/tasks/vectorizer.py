@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from attn_runtime.arrays import MAX_LINE_CHARACTERS, Arrays
+from attn_runtime.arrays import Arrays
 from attn_runtime.errors import AttnError, first_line
+from attn_runtime.tasks.tokenizer import require_text, too_long
 
 PADDING, UNKNOWN = 0, 1
 # Unless it is told the encoding, TensorFlow knows only ASCII's spaces and cases.
@@ -82,17 +83,9 @@ class Vectorizer:
 
     def encode(self, text: Any, limit: int, truncate: bool, label: str = "the text") -> Arrays:
         """The model's input of ids, [1, tokens]."""
-        if not isinstance(text, str):
-            raise AttnError(f"{label} is a {type(text).__name__}; expected a string.")
-        if len(text) > MAX_LINE_CHARACTERS:
-            raise AttnError(
-                f"{label} has {len(text)} characters; the limit is {MAX_LINE_CHARACTERS}. Split it."
-            )
+        require_text(text, label)
         ids = self.ids(text)
         if len(ids) > limit and not truncate:
-            raise AttnError(
-                f"{label} has {len(ids)} tokens; this model takes at most {limit}. Split the text, "
-                "export with a larger --seq-len, or keep only its start with --truncate (truncate=True)."
-            )
+            raise too_long(label, len(ids), limit)
         ids = ids[:limit]
         return {self._input: np.array([ids + [PADDING] * ((self._pad_to or 1) - len(ids))], np.int32)}

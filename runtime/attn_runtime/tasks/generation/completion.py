@@ -44,7 +44,7 @@ class Completion(Iterator[str]):
         self.reason: str | None = None
         self._source, self._tokenizer, self._stops, self._max_tokens = source, tokenizer, stops, max_tokens
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unwanted = " " * (starts_text and tokenizer.token_format.adds_space)
+        self._unwanted = " " if starts_text and tokenizer.token_format.adds_space else ""
         self._held = ""  # what may be the start of a stop string
 
     def __next__(self) -> str:

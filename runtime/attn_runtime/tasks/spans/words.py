@@ -13,15 +13,10 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from attn_runtime.tasks.tokenizer import TokenFormat
+from attn_runtime.tasks.tokenizer import SPACE_MARK, TokenFormat, byte_level_bytes
 
-_SPACE_MARK = "\u2581"  # SentencePiece's
 _LOOK_AHEAD = 10_000  # characters that a run of unknown tokens may cover
 _LONGEST_WORD = 100  # tokens; every chunk that has a part of a word holds all of its text
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 _IDEOGRAPHS = ((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x2FA1F))
 _UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), *_IDEOGRAPHS)
 
@@ -59,10 +54,7 @@ def _is_letter(character: str) -> bool:
 
 def _decoded(pieces: Sequence[str]) -> Iterator[str]:
     """Byte-level pieces as text. A character goes to the piece that holds its first byte."""
-    encoded = [
-        bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else piece.encode()
-        for piece in pieces
-    ]
+    encoded = list(map(byte_level_bytes, pieces))
     whole, at = b"".join(encoded), 0
     for piece in encoded:
         edges = [at, at + len(piece)]
@@ -110,7 +102,7 @@ class _Matcher:
 def _spans(text: str, plain: Sequence[str], form: TokenFormat) -> Iterator[tuple[int, int] | None]:
     """Each token's characters, or None if it has none of its own."""
     if not (form.continuation or form.is_byte_level):
-        text, plain = text.replace(_SPACE_MARK, " "), [piece.replace(_SPACE_MARK, " ") for piece in plain]
+        text, plain = text.replace(SPACE_MARK, " "), [piece.replace(SPACE_MARK, " ") for piece in plain]
     matcher = _Matcher(text)
     folded = ["".join(map(_folded, piece)) for piece in plain]
     known = [at for at, piece in enumerate(plain) if folded[at] and piece != form.unknown]
@@ -119,7 +111,11 @@ def _spans(text: str, plain: Sequence[str], form: TokenFormat) -> Iterator[tuple
             yield matcher.take(matcher.at + len(wanted))
         elif plain[index] != form.unknown:  # the normalizer dropped or replaced something
             matcher.at = matcher.next_place(wanted)
-            yield matcher.take(matcher.at + len(wanted) * matcher.folded.startswith(wanted, matcher.at))
+            yield (
+                matcher.take(matcher.at + len(wanted))
+                if matcher.folded.startswith(wanted, matcher.at)
+                else None
+            )
         elif form.continuation:  # WordPiece's unknown token stands for one whole word
             yield matcher.take(matcher.end_of_word(form, len(matcher.folded)))
         else:  # and SentencePiece's for a run of characters
@@ -136,12 +132,12 @@ def words_of(text: str, pieces: Sequence[str], form: TokenFormat) -> list[Word]:
     for index, span in enumerate(_spans(text, plain, form)):
         last = words[-1] if words and words[-1].stop == index < words[-1].first + _LONGEST_WORD else None
         if span is None:  # white space, an accent, or the later bytes of a character
-            if last and not (plain[index].isspace() or _SPACE_MARK in plain[index]):
+            if last and not (plain[index].isspace() or SPACE_MARK in plain[index]):
                 words[-1] = last._replace(stop=index + 1)
         elif last and (plain[index] != pieces[index] if mark else _continues(text, last, span[0])):
             words[-1] = last._replace(stop=index + 1, end=span[1])
         else:
-            has_space = index > 0 and pieces[index - 1] == _SPACE_MARK  # which is then the word's first token
+            has_space = index > 0 and pieces[index - 1] == SPACE_MARK  # which is then the word's first token
             words.append(Word(index - has_space, index + 1, *span))
     return words
 

@@ -61,7 +61,7 @@ def unapplied_settings(checkpoint: Checkpoint) -> tuple[str, ...]:
 
 
 def prompts_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Prompts:
-    if not (tokenizer.token_format.is_byte_level or tokenizer.token_format.space):
+    if not (tokenizer.token_format.is_byte_level or tokenizer.token_format.marks_spaces):
         raise checkpoint.unsupported(
             "a tokenizer that drops the spaces between words", "byte-level and SentencePiece ones are"
         )
