@@ -145,7 +145,7 @@ def test_entities_of_a_text_longer_than_the_model(tagger, monkeypatch):
         assert all(sample["input_ids"].shape[1] <= 24 for sample in samples)
         return [{"logits": np.eye(3)[1 * (one["input_ids"] == VOCABULARY.index("cat"))]} for one in samples]
 
-    monkeypatch.setattr(tagger, "run_all", cats)
+    monkeypatch.setattr(tagger.runner, "run_all", cats)
     places = [at for at in range(len(LONG)) if LONG.startswith("cat", at)]
     assert len(places) > 3
     assert [one.start for one in tagger.entities(LONG)] == places
@@ -159,7 +159,7 @@ def test_a_word_is_labelled_in_the_window_that_shows_most_around_it(tagger, monk
             tags[:, :3] = tags[:, -3:] = 0
         return [{"logits": np.eye(3)[tags]} for tags in found]
 
-    monkeypatch.setattr(tagger, "run_all", blind_at_the_edges)
+    monkeypatch.setattr(tagger.runner, "run_all", blind_at_the_edges)
     assert [one.start for one in tagger.entities("cat " * 70)] == list(range(8, 4 * 68, 4))
 
 
@@ -190,7 +190,7 @@ def test_an_answer_is_found_wherever_it_is_in_a_long_context(reader, monkeypatch
         ends = [VOCABULARY.index("dog"), VOCABULARY.index("park")]
         return [{"logits": 9.0 * (one["input_ids"][..., None] == ends)} for one in samples]
 
-    monkeypatch.setattr(reader, "run_all", dog_to_park)
+    monkeypatch.setattr(reader.runner, "run_all", dog_to_park)
     answer = reader.answer(QUERY, "café " * before + "Dogs in parks" + " cat" * (60 - before))
     assert answer[:3] == ("Dogs in parks", 5 * before, 5 * before + 13)
 
