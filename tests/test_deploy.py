@@ -313,7 +313,7 @@ def test_the_interpreter_suits_the_board(shared_bundle, tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "_environment", lambda folder, *rest: folder)
     bundle = Bundle.open(shared_bundle)
     if bundle.manifest.format == "tflite":
-        assert environment.suiting(bundle, None, tmp_path)[0] == "tflite-runtime"
+        assert environment.find_or_create(bundle, None, tmp_path)[0] == "tflite-runtime"
     else:
         with pytest.raises(AttnError, match="onnxruntime: no wheel for 32-bit"):
-            environment.suiting(bundle, None, tmp_path)
+            environment.find_or_create(bundle, None, tmp_path)

@@ -18,18 +18,18 @@ from attn_runtime.errors import BAD_INPUT, FAILED, PASSED, AttnError
 from attn_runtime.interpreters import runtimes
 
 
-def _loading(arguments: argparse.Namespace) -> dict[str, Any]:
+def _load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("bundle", "runtime", "threads", "variant")}
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    result = attn_runtime.check(**_loading(arguments))
+    result = attn_runtime.check(**_load_options(arguments))
     display.show(result, display.check_text, arguments.json)
     return PASSED if result.passed else FAILED
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    result = attn_runtime.bench(**_loading(arguments), seconds=arguments.seconds)
+    result = attn_runtime.bench(**_load_options(arguments), seconds=arguments.seconds)
     display.show(result, display.bench_text, arguments.json)
     return PASSED
 
@@ -58,20 +58,20 @@ def _run(arguments: argparse.Namespace) -> int:
             print(line)
 
     try:
-        show(run.run(attn_runtime.load(**_loading(arguments)), request))
-    except run.Incomplete as error:
+        show(run.run(attn_runtime.load(**_load_options(arguments)), request))
+    except run.PartialFailure as error:
         show(error.records)
         raise
     return PASSED
 
 
 def _generate(arguments: argparse.Namespace) -> int:
-    generate.run(attn_runtime.load(**_loading(arguments)), arguments)
+    generate.run(attn_runtime.load(**_load_options(arguments)), arguments)
     return PASSED
 
 
 def _transcribe(arguments: argparse.Namespace) -> int:
-    return transcribe.run(attn_runtime.load(**_loading(arguments)), arguments)
+    return transcribe.run(attn_runtime.load(**_load_options(arguments)), arguments)
 
 
 def _parser(own_bundle: Path | None) -> argparse.ArgumentParser:

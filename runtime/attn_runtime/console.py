@@ -31,7 +31,7 @@ class InternalError(AttnError):
         )
 
 
-class _Forgiving(io.FileIO):
+class _PipeSafeFile(io.FileIO):
     """A reader that has gone, as `head` does, must not change the verdict."""
 
     def write(self, content: Any) -> int:
@@ -42,7 +42,7 @@ class _Forgiving(io.FileIO):
 
 
 def _stream(descriptor: int, like: TextIO | None) -> TextIO:
-    buffer = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
+    buffer = io.BufferedWriter(_PipeSafeFile(descriptor, "w", closefd=False))
     return io.TextIOWrapper(buffer, like.encoding if like else "utf-8", "backslashreplace", None, True)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -87,22 +89,15 @@ def time_waits(model: Model, seconds: float) -> tuple[tuple[Wait, ...], str | No
     """The waits, or why the task does not run here. The model alone can be timed all the same."""
     _require_seconds(seconds)
     try:
-        return _waits(model, seconds), None
+        with TemporaryDirectory() as scratch:
+            found, waits = workloads.of(model, Path(scratch)), []
+            for what, start, units in found:
+                start()()  # loads the graphs and the tokenizer
+                times = [_time(start()) / units for _ in _rounds(seconds / len(found), MIN_WAITS)]
+                waits.append(Wait(what, len(times), *_percentiles(times)))
     except AttnError as error:
         return (), str(error)
-
-
-def _waits(model: Model, seconds: float) -> tuple[Wait, ...]:
-    with TemporaryDirectory() as scratch:
-        found, waits = workloads.of(model, Path(scratch)), []
-        for what, start, units in found:
-            start()()  # loads the graphs and the tokenizer
-            times: list[float] = []
-            deadline = time.perf_counter() + seconds / len(found)
-            while len(times) < MIN_WAITS or time.perf_counter() < deadline:
-                times.append(_repeat(start(), 0, 1)[0] / units)
-            waits.append(Wait(what, len(times), *_percentiles(times)))
-    return tuple(waits)
+    return tuple(waits), None
 
 
 def time_model(model: Model, seconds: float) -> tuple[Latency, ...]:
@@ -124,8 +119,10 @@ def time_calls(
     for graph, recorded in sorted(feeds.items()):
         arrays, rows, _ = inputs.validate(signature, inputs.pad(signature, recorded, graph))
         once = partial(call, inputs.take_rows(arrays, np.arange(signature.batch) % rows), graph)
-        _repeat(once, seconds / len(feeds) / 5, min_runs=2)  # warm-up
-        latencies.append(_latency(max(graph, default=0), _repeat(once, seconds / len(feeds), MIN_RUNS)))
+        for _ in _rounds(seconds / len(feeds) / 5, 2):  # warm-up
+            once()
+        times = [_time(once) for _ in _rounds(seconds / len(feeds), MIN_RUNS)]
+        latencies.append(_latency(max(graph, default=0), times))
     return tuple(latencies)
 
 
@@ -134,25 +131,23 @@ def time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float
     _require_seconds(seconds)
     recorded = inputs.take_rows(vectors.read(model.bundle)[vectors.INPUT][-1], [0])
     stream, sequences = model.runner.stream_for(inputs.validate(model.signature, recorded)[0])
-    limit, least = (
-        stream_length(model.bundle.manifest),
-        {one.name: one.least for one in stream.signature.inputs},
-    )
+    limit = stream_length(model.bundle.manifest)
+    least = {one.name: one.least for one in stream.signature.inputs}
 
-    def advance(count: int) -> None:
-        ids = {name: one.take(np.arange(count), 1, mode="wrap") for name, one in sequences.items()}
+    def advance(rows: int) -> None:
+        ids = {name: one.take(np.arange(rows), 1, mode="wrap") for name, one in sequences.items()}
         stream.advance({name: np.where(one, one, 1) if least[name] else one for name, one in ids.items()})
 
     latencies, rates = [], []
     lengths = sorted({min(length, limit // 2) for length in CONTEXTS})
     advance(1)  # loads the graph
     for length in lengths:
+        steps = min(STEPS, limit - length)
         times: list[float] = []
-        deadline = time.perf_counter() + seconds / len(lengths)
-        while len(times) < MIN_RUNS or time.perf_counter() < deadline:
+        for _ in _rounds(seconds / len(lengths), math.ceil(MIN_RUNS / steps)):
             stream.reset()
-            rates.append(length / _repeat(partial(advance, length), 0, 1)[0])
-            times += _repeat(partial(advance, 1), 0, min(STEPS, limit - length))
+            rates.append(length / _time(partial(advance, length)))
+            times += [_time(partial(advance, 1)) for _ in range(steps)]
         latencies.append(_latency(length, times))
     return tuple(latencies), float(np.median(rates))
 
@@ -170,14 +165,16 @@ def _latency(length: int, times: list[float]) -> Latency:
     return Latency(length, len(times), *_percentiles(times))
 
 
-def _repeat(once: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
-    times: list[float] = []
+def _rounds(seconds: float, least: int) -> Iterator[int]:
+    """Counts until both the time and the least number of rounds have passed."""
     deadline = time.perf_counter() + seconds
-    while len(times) < min_runs or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        once()
-        times.append(time.perf_counter() - start)
-    return times
+    return takewhile(lambda done: done < least or time.perf_counter() < deadline, count())
+
+
+def _time(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def bench(

@@ -57,7 +57,7 @@ class Request:
         return [flag for flag in _NEEDS if getattr(self, flag) not in (None, False)]
 
 
-class Incomplete(AttnError):
+class PartialFailure(AttnError):
     """Some photographs cannot be used. It holds the results of the others."""
 
     def __init__(self, records: list[Record], faults: Iterable[AttnError]) -> None:
@@ -76,7 +76,9 @@ def run(model: Model, request: Request) -> list[Record]:
         faults = dict(filter(None, (_fault(model, item) for item in items))) if request.image else {}
         if not 0 < len(faults) < len(set(items)):
             raise
-    raise Incomplete(_results(model, request, [one for one in items if one not in faults]), faults.values())
+    raise PartialFailure(
+        _results(model, request, [one for one in items if one not in faults]), faults.values()
+    )
 
 
 def _fault(model: Model, path: str) -> tuple[str, AttnError] | None:
@@ -175,7 +177,8 @@ def _run_file(model: Model, source: Path, destination: Path | None) -> list[Reco
     if destination:
         arrays.write_arrays(destination, inputs.take_rows(outputs, 0) if single else outputs)
     records: list[Record] = [
-        {"output": name, "shape": list(array.shape[single:])} for name, array in outputs.items()
+        {"output": name, "shape": list(array.shape[1:] if single else array.shape)}
+        for name, array in outputs.items()
     ]
     if "classify" in model.methods:
         task = model.task_of(Classification)
@@ -214,13 +217,10 @@ def _answers(model: Model, request: Request, items: list[Any], progress: Progres
             names = ("text", "pair") if isinstance(item, tuple) else ("image" if request.image else "text",)
             yield {"label": label, "score": score, **dict(zip(names, item if names[1:] else [item]))}
     else:
+        question = request.question
         for index, text in enumerate(items):
             if text.strip() or len(items) == 1:  # a blank line between paragraphs has nothing to find
-                spans = (
-                    model.entities(text)
-                    if request.question is None
-                    else [model.answer(request.question, text)]
-                )
+                spans = model.entities(text) if question is None else [model.answer(question, text)]
                 yield from ({"index": index, **span._asdict()} for span in spans)
             if progress:
                 progress(1)
@@ -255,6 +255,6 @@ def record_text(record: Record) -> str:
 def _field_text(name: str, value: Any) -> str:
     if name == "embedding":
         return " ".join(f"{one:.6f}" for one in value)
-    return (
-        f"{value:.4f}" if isinstance(value, float) else " ".join(str(value).splitlines()).replace("\t", " ")
-    )
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return " ".join(str(value).splitlines()).replace("\t", " ")

@@ -54,7 +54,7 @@ def of(model: Model, scratch: Path) -> list[Workload]:
     return []
 
 
-def _whole(what: str, call: Call) -> Workload:
+def _timed(what: str, call: Call) -> Workload:
     return Workload(what, lambda: call)
 
 
@@ -70,8 +70,8 @@ def _text(model: Model, settings: Text, name: str, text: str) -> Workload:
     if settings.scheme == "tokenizers":  # TextVectorization cannot say where its tokens are
         calls["entities"] = partial(model.entities, text)
     if method in calls:
-        return _whole(f"{name} to its {_RESULTS[method]}", calls[method])
-    return _whole(f"{name} to its outputs", lambda: model.run(model.tokenizer.encode(item, limit, True)))
+        return _timed(f"{name} to its {_RESULTS[method]}", calls[method])
+    return _timed(f"{name} to its outputs", lambda: model.run(model.tokenizer.encode(item, limit, True)))
 
 
 def _photograph(model: Model, settings: Images, path: Path) -> Workload:
@@ -82,8 +82,8 @@ def _photograph(model: Model, settings: Images, path: Path) -> Workload:
     images.pillow().fromarray(noise).resize((width, height)).save(path)
     name = f"a {width} x {height} JPEG"
     if method in ("embed", "classify"):
-        return _whole(f"{name} to its {_RESULTS[method]}", partial(getattr(model, method), [path]))
-    return _whole(f"{name} to its outputs", lambda: model.run(images.prepare(settings, spec, path, name)))
+        return _timed(f"{name} to its {_RESULTS[method]}", partial(getattr(model, method), [path]))
+    return _timed(f"{name} to its outputs", lambda: model.run(images.prepare(settings, spec, path, name)))
 
 
 def _write(stream: Stream, name: str, ids: Any, count: int) -> None:
@@ -105,7 +105,7 @@ def _reply(model: Model) -> list[Workload]:
         return stream
 
     return [
-        _whole(f"the first token after a prompt of {length}", prompted),
+        _timed(f"the first token after a prompt of {length}", prompted),
         Workload(NEXT_TOKEN, lambda: partial(_write, prompted(), name, [0], count), count),
     ]
 
@@ -119,4 +119,4 @@ def _clip(model: Model, task: Transcription, settings: Speech) -> Workload:
         stream = model.stream({decoding.FEATURES: spectrogram.log_mel(settings, samples)[None]})
         _write(stream, decoding.TOKENS, [task.start], count)
 
-    return _whole(f"a clip of {length / settings.sample_rate:g} s to its text of {count} tokens", transcribe)
+    return _timed(f"a clip of {length / settings.sample_rate:g} s to its text of {count} tokens", transcribe)

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 class SafeLock:
-    """Lets `count` threads run at once.
+    """Lets `count` threads run an action at once.
 
     An interrupt can fall between taking a lock and noting that, or just before the release. An RLock knows
     its owner, so after any exception a thread gives back whichever it has.
@@ -24,14 +24,14 @@ class SafeLock:
 
     def run(self, action: Callable[..., Result], *arguments: Any) -> Result:
         try:
-            return self._in_turn(action, arguments)
+            return self._run_locked(action, arguments)
         except BaseException:
             for lock in self._locks:
                 with suppress(RuntimeError):  # not this thread's
                     lock.release()
             raise
 
-    def _in_turn(self, action: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    def _run_locked(self, action: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
         # A function of its own, as in Python 3.11 no handler covers the line of a nested `try`.
         for lock in self._locks:
             if lock.acquire(False):

@@ -34,14 +34,14 @@ def workers_for(works: Sequence[float], threads: int, memory_bytes: int) -> int:
 def for_each(
     work: Callable[[int], None], items: Sequence[int], workers: int, progress: Progress | None = None
 ) -> None:
-    waiting, turns = iter(items), SafeLock()
+    waiting, lock = iter(items), SafeLock()
 
     def drain() -> None:
         try:
             for item in waiting:
                 work(item)
                 if progress:
-                    turns.run(progress, 1)
+                    lock.run(progress, 1)
         finally:
             deque(waiting, 0)  # after an error or Ctrl-C the other workers stop too
 

@@ -42,10 +42,8 @@ def _opened(path: Any) -> Any:
 
 @cache
 def _formats() -> list[str]:
-    from PIL import Image
-
-    Image.init()
-    return [name for name in Image.ID if name not in _NOT_READ]
+    pillow().init()
+    return [name for name in pillow().ID if name not in _NOT_READ]
 
 
 def is_image(path: Path) -> bool:
@@ -88,8 +86,7 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
             "this bundle does not know how its pixels are scaled, so it takes only arrays. Export it again: "
             "a Keras model with --pixel-range, or a checkpoint with its preprocessor_config.json."
         )
-    pil = pillow()
-    size = size_of(settings, spec)
+    pil, size, is_array = pillow(), size_of(settings, spec), isinstance(item, np.ndarray)
     try:
         if isinstance(item, (str, os.PathLike)):
             label = os.fspath(item)
@@ -97,20 +94,11 @@ def prepare(settings: Images, spec: TensorSpec, item: Any, label: str) -> Array:
                 pixels = _fitted(settings, size, opened, label, is_ours=True)
         elif is_picture(item):
             pixels = _fitted(settings, size, item, label)
-        elif (
-            isinstance(item, np.ndarray)
-            and item.dtype == np.uint8
-            and item.shape[2:] in ((), (1,), (3,), (4,))
-        ):
-            pixels = _fitted(
-                settings, size, pil.fromarray(item[..., 0] if item.shape[2:] == (1,) else item), label
-            )
+        elif is_array and item.dtype == np.uint8 and item.shape[2:] in ((), (1,), (3,), (4,)):
+            picture = pil.fromarray(item[..., 0] if item.shape[2:] == (1,) else item)
+            pixels = _fitted(settings, size, picture, label)
         else:
-            found = (
-                f"{item.dtype} {list(item.shape)}"
-                if isinstance(item, np.ndarray)
-                else f"a {type(item).__name__}"
-            )
+            found = f"{item.dtype} {list(item.shape)}" if is_array else f"a {type(item).__name__}"
             raise AttnError(
                 f"{label} is {found}; expected a path, a PIL image, or a uint8 array "
                 "[height, width, channels]. Arrays that are prepared already go to `run`."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,7 @@ from attn_runtime.bundle.folder import Bundle
 from attn_runtime.commands.installer import environment
 from attn_runtime.commands.installer.protocol import Job, send
 from attn_runtime.commands.installer.store import Store
-from attn_runtime.device import child
 from attn_runtime.errors import AttnError
-
-
-def _command(python: Path, *words: object) -> Any:
-    # This runtime came from the exporter. The bundle's own check.pyz is code that may come from anyone.
-    command = [python, environment.HOME, *words, "--json"]
-    process = subprocess.run(list(map(str, command)), capture_output=True, errors="replace", check=False)
-    if not process.stdout:
-        raise AttnError(f"`{words[0]}` stopped: {child.cause_of_death(process)}")
-    return json.loads(process.stdout)
 
 
 def install(job: Job) -> dict[str, Any]:
@@ -34,17 +23,14 @@ def install(job: Job) -> dict[str, Any]:
         bundle = Bundle.open(received)
         for name in bundle.manifest.files:
             bundle.verify(name)
-        runtime, venv = environment.suiting(bundle, job.runtime, store.environments)
-        python, chosen = (
-            venv / "bin/python",
-            ("--runtime", runtime, "--variant", bundle.manifest.variant(None).name),
-        )
+        runtime, venv = environment.find_or_create(bundle, job.runtime, store.environments)
+        chosen = "--runtime", runtime, "--variant", bundle.manifest.variant(None).name
         send(progress="Checking")
-        check = _command(python, "check", received, *chosen)
+        check = environment.command(venv, "check", received, *chosen)
         if not check["passed"]:
             return {"check": check}
         send(progress="Timing")
-        bench = _command(python, "bench", received, *chosen, "--seconds", job.seconds)
+        bench = environment.command(venv, "bench", received, *chosen, "--seconds", job.seconds)
         running = store.switch(venv, job.marks)
         return {"check": check, "bench": bench, "folder": str(store.link), "running": running}
 

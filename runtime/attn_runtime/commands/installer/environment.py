@@ -11,10 +11,10 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.commands import doctor
@@ -35,8 +35,8 @@ def require_pip(sent_needs: list[int] | None) -> None:
         )
 
 
-def suiting(bundle: Bundle, wanted: str | None, folder: Path) -> tuple[str, Path]:
-    """The first of the bundle's interpreters that installs here and that `doctor` finds to work."""
+def find_or_create(bundle: Bundle, wanted: str | None, folder: Path) -> tuple[str, Path]:
+    """The first of the bundle's interpreters that installs and works here, and its environment."""
     here, problems = system.describe(), []
     extras = bundle.manifest.task.preprocessor.packages
     for runtime in [wanted] if wanted else bundle.manifest.variant(None).runtimes:
@@ -52,17 +52,18 @@ def suiting(bundle: Bundle, wanted: str | None, folder: Path) -> tuple[str, Path
     )
 
 
-def _run(*words: object, check: bool = True, **variables: str) -> str:
-    process = subprocess.run(
-        list(map(str, words)),
-        capture_output=True,
-        errors="replace",
-        check=False,
-        env={**os.environ, **variables},
-    )
-    if process.returncode and (check or not process.stdout):
+def _run(*words: object, **variables: str) -> None:
+    if (process := child.run(words, env={**os.environ, **variables})).returncode:
         raise AttnError(child.cause_of_death(process))
-    return process.stdout
+
+
+def command(venv: Path, *words: object) -> Any:
+    """What a command of the runtime prints as JSON, whatever its verdict."""
+    # This runtime came from the exporter. The bundle's own check.pyz is code that may come from anyone.
+    process = child.run([venv / "bin/python", HOME, *words, "--json"])
+    if not process.stdout:
+        raise AttnError(f"`{words[0]}` stopped: {child.cause_of_death(process)}")
+    return json.loads(process.stdout)
 
 
 def _environment(folder: Path, runtime: str, extras: tuple[str, ...], here: Device) -> Path:
@@ -72,8 +73,7 @@ def _environment(folder: Path, runtime: str, extras: tuple[str, ...], here: Devi
         send(progress=f"Installing {', '.join((runtime, *extras))}")
         shutil.rmtree(venv, ignore_errors=True)
         _install(venv, runtime, extras, here)
-        diagnosis = json.loads(_run(venv / "bin/python", HOME, "doctor", "--json", check=False))
-        finding = next(one for one in diagnosis["interpreters"] if one["runtime"] == runtime)
+        finding = next(one for one in command(venv, "doctor")["interpreters"] if one["runtime"] == runtime)
         if not finding["works"]:
             raise AttnError(finding["status"])
         os.sync()
@@ -98,6 +98,6 @@ def _install(venv: Path, runtime: str, extras: tuple[str, ...], here: Device) ->
     pip = [venv / "bin/python", "-m", "pip", "install", "--no-compile", "--only-binary=:all:"]
     pip += ["--no-input", "--disable-pip-version-check"]
     variables = {"PYTHONPATH": "" if has_pip else str(HOME)}
-    _run(*pip, *shlex.split(doctor.pip_arguments(runtime, here)), check=True, **variables)
+    _run(*pip, *shlex.split(doctor.pip_arguments(runtime, here)), **variables)
     if extras:  # tokenizers would bring the hub's client, which a board has no use for
-        _run(*pip, "--no-deps", *extras, check=True, **variables)
+        _run(*pip, "--no-deps", *extras, **variables)

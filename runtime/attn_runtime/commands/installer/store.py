@@ -81,10 +81,8 @@ class Store:
 
     def switch(self, venv: Path, marks: Sequence[str]) -> list[str]:
         """Make the received copy the deployed one. Returns the programs that still use an earlier one."""
-        earlier, new = (
-            [path for path in self.copies.iterdir() if path.is_dir()],
-            self.copies / copies.new_name(),
-        )
+        earlier = [path for path in self.copies.iterdir() if path.is_dir()]
+        new = self.copies / copies.new_name()
         (self.incoming / copies.VENV).symlink_to(os.path.relpath(venv, new))
         (self.incoming / copies.MARKS_FILE).write_text(json.dumps(marks))
         self.incoming.rename(new)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -12,7 +11,7 @@ from typing import Any
 from attn_runtime.arrays import MAX_LINE_CHARACTERS
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.bundle.task import Preprocessor
-from attn_runtime.device.child import cause_of_death
+from attn_runtime.device import child
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.tasks.generation.controls import ControlTokens
 from attn_runtime.tasks.tokenizer import Tokenizer, require_text
@@ -58,7 +57,7 @@ class Chat:
 
 
 def rendered(settings: Prompts, messages: Messages, controls: list[str]) -> tuple[list[str], list[str]]:
-    """The prompt, as texts and the template's own control tokens by turns; and those that end a reply."""
+    """The prompt, as texts and the template's own control tokens, alternating; and those that end a reply."""
     if not (find_spec("jinja2") and find_spec("markupsafe")):
         raise AttnError("chat needs the jinja2 package. Run `pip install jinja2`.")
     request = {
@@ -75,11 +74,10 @@ def rendered(settings: Prompts, messages: Messages, controls: list[str]) -> tupl
         raise AttnError(
             f"the messages hold more than plain data ({first_line(error)}). Leave that out."
         ) from None
-    command = [sys.executable, "-c", _START, *map(str, sys.path)]
-    process = subprocess.run(command, input=given, capture_output=True, errors="replace", check=False)
+    process = child.run([sys.executable, "-c", _START, *sys.path], input=given)
     if process.returncode:
         is_late = "Timeout (" in process.stderr
-        cause = f"it ran for over {RENDER_SECONDS:g} s" if is_late else cause_of_death(process)
+        cause = f"it ran for over {RENDER_SECONDS:g} s" if is_late else child.cause_of_death(process)
         raise AttnError(f"the chat template did not finish: {cause}. Write the prompt as a string instead.")
     reply = json.loads(process.stdout)
     if "error" in reply:

@@ -32,7 +32,7 @@ class ControlTokens:
         self._aliases = {text: f"<{secrets.token_hex(8)}>" for text in self.ids}
 
     def encode(self, pieces: list[str]) -> list[int]:
-        """`pieces` are texts and control tokens by turns. A token that a text spells stays text."""
+        """`pieces` are texts and control tokens, alternating. A token that a text spells stays text."""
         ids = self._tokenizer.ids("".join(pieces), "the prompt")
         controls, texts = set(self.ids.values()), pieces[::2]
         # The ids are counted too, as a normalizer or a merge can make a token of another spelling.

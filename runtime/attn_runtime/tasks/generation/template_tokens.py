@@ -27,7 +27,7 @@ _REPLY = "31415926535"  # no filter changes it
 
 
 def _split(text: str, tokens: list[str]) -> list[str]:
-    """Texts and tokens by turns. As in a tokenizer, the longest token at a place wins."""
+    """Texts and tokens, alternating. As in a tokenizer, the longest token at a place wins."""
     present = sorted((one for one in tokens if one in text), key=len, reverse=True)
     return re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
 
@@ -79,7 +79,7 @@ def _escaped(text: str) -> str:
 
 
 def pieces_of(text: str, render: Render, source: str, messages: list[Any], controls: list[str]) -> list[str]:
-    """The `text` that the messages gave, as texts and the template's own control tokens by turns."""
+    """The `text` that the messages gave, as texts and the template's own control tokens, alternating."""
     tokens, used = [one for one in controls if one in text], set(text)
     if not tokens:
         return [text]

@@ -138,7 +138,7 @@ def words_of(text: str, pieces: Sequence[str], form: TokenFormat) -> list[Word]:
             words[-1] = last._replace(stop=index + 1, end=span[1])
         else:
             has_space = index > 0 and pieces[index - 1] == SPACE_MARK  # which is then the word's first token
-            words.append(Word(index - has_space, index + 1, *span))
+            words.append(Word(index - 1 if has_space else index, index + 1, *span))
     return words
 
 

@@ -19,14 +19,14 @@ FEATURES, TOKENS = "input_features", "decoder_input_ids"
 ENGLISH = "en"
 # Above this probability of "no speech", the tokens need this mean log-probability to be believed.
 # The first rule is Whisper's own. A click passes it as "you", at 0.96 and -0.9; single words stay under 0.6.
-DOUBTS = {0.6: -1.0, 0.8: -0.6}
+NO_SPEECH_RULES = {0.6: -1.0, 0.8: -0.6}
 # A loop is a phrase this many times in a row, over at least this many tokens.
 LOOP_REPEATS, LOOP_TOKENS = 5, 32
 MAX_LOOPS = 3  # in one window
 
 
 class Decoder(Protocol):
-    """What is needed of a stream that has heard the window."""
+    """What is needed of a stream that was started on the window."""
 
     @property
     def limit(self) -> int | None: ...
@@ -62,7 +62,7 @@ def decode(
 
     logits, certainty = after([task.start]), 1.0
     no_speech = math.exp(logits[task.no_speech] - log_sum(logits))
-    needed = [score for probability, score in DOUBTS.items() if no_speech > probability]
+    needed = [score for probability, score in NO_SPEECH_RULES.items() if no_speech > probability]
     if task.languages and not language:
         each = logits[list(task.languages.values())]
         language, certainty = list(task.languages)[each.argmax()], math.exp(each.max() - log_sum(each))

@@ -12,7 +12,6 @@ from attn_runtime.bundle.transcription import Speech
 
 TOP_HERTZ = 8000.0
 FLOOR, DECADES = 1e-10, 8.0  # of power: the least, and the range that is kept below the loudest
-DECIBELS = 40.0  # in one unit of the result
 _FRAMES_AT_ONCE = 256  # these stay in the processor's cache
 # Slaney's mel scale is linear up to a knee, and logarithmic above it.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27

@@ -1,4 +1,4 @@
-"""Put one recording's windows to the model, and listen again where it goes astray."""
+"""Decode one recording's windows, and retry in shorter parts where the model loops or writes nothing."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class WindowDecoder:
         if window.is_cut and not self._timestamps:
             window = window.until_quietest()
         while True:
-            # A loop, or a lack of room, would cost the speech after it. So the window is heard in parts.
+            # A loop, or a lack of room, would cost the speech after it. So the window is decoded in parts.
             part = window.first_part()
             decoded = self._decode(window, is_final=part is None)
             has_speech = window.has_speech(0, window.length)
