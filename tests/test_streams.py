@@ -131,6 +131,13 @@ def test_streams_are_independent_in_turns_and_in_threads(layer):
         np.testing.assert_allclose(np.concatenate(own, 1), original(x), atol=2e-4)
 
 
+def test_a_system_that_cannot_reopen_an_anonymous_file(layer, monkeypatch):
+    monkeypatch.setattr("attn_runtime.device.files.path_of", lambda file: "missing")
+    model, x = attn_runtime.load(layer[1].bundle.path), readings(5)
+    for outputs in (model.stream().feed(x), model.run(x)):
+        np.testing.assert_allclose(outputs["output"], layer[0](x), atol=2e-4)
+
+
 def test_a_stream_goes_on_in_a_forked_child(layer):
     script = (
         "import os, sys, numpy as np, attn_runtime\n"
