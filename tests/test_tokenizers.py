@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tokenizers
 
 import attn_runtime
 from attn_export.sources.hub.checkpoint import opened
@@ -113,6 +115,31 @@ print(json.dumps({
     assert json.loads(process.stdout) == {
         name: [*one["texts"], one["pairs"][2][0]] for name, one in EXPECTED.items()
     }
+
+
+@pytest.mark.parametrize("added", ["<mask>", "b"])
+def test_unigram_pieces_are_those_that_the_library_picks(added):
+    random = np.random.default_rng(0)
+
+    def drawn(alphabet, longest):
+        return "".join(random.choice(list(alphabet), random.integers(1, longest + 1)))
+
+    # Whole scores give many ties. "c" is only in longer pieces, and "d" is in none.
+    pieces = {random.choice(["", "\u2581"]) + drawn("abc", 4) for _ in range(60)} - {"c"} | {"\u2581", "b"}
+    vocabulary = [[piece, -float(random.integers(1, 6))] for piece in ["<unk>", "<mask>", *sorted(pieces)]]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    token = {"id": [piece for piece, _ in vocabulary].index(added), "content": added, **flags}
+    text = json.dumps(
+        {
+            "version": "1.0",
+            "added_tokens": [token],
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always"},
+            "model": {"type": "Unigram", "unk_id": 0, "vocab": vocabulary},
+        }
+    )
+    ours, theirs = Tokenizer(text), tokenizers.Tokenizer.from_str(text).compile()
+    for sample in (drawn([*"aabbccd ", "<mask>"], 20) for _ in range(300)):
+        assert ours.ids(sample) == list(theirs.encode(sample).ids), sample
 
 
 def test_a_release_that_would_ignore_settings_is_refused(tmp_path, monkeypatch):

@@ -17,12 +17,12 @@ from attn_runtime.bundle.task import Text
 from attn_runtime.device import system
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters.runtimes import release_numbers
+from attn_runtime.tasks.unigram import SPACE_MARK, Unigram
 
 TEXT_INPUTS = ("input_ids", "attention_mask")
 SEGMENTS = "token_type_ids"
 
 OLDEST_RELEASE = (0, 20)  # earlier ones cannot read merges as pairs, and ignore settings that they lack
-SPACE_MARK = "\u2581"  # SentencePiece's
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes the visible bytes as in Latin-1, and the others as the characters after it.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
@@ -74,6 +74,18 @@ def _prepends_space(step: dict[str, Any]) -> bool:
     if step["type"] == "Metaspace":
         return bool(step.get("add_prefix_space", step.get("prepend_scheme") != "never"))
     return bool(step["type"] == "Prepend")
+
+
+def _is_unigram_of_words(fields: dict[str, Any]) -> bool:
+    """Whether `Unigram` can take over: every word starts with the one space mark that it has."""
+    model, steps = fields["model"], _steps(fields.get("pre_tokenizer"))
+    if model.get("unk_id") is None or model.get("byte_fallback") or not steps:
+        return False
+    if any(len(token["content"]) == 1 for token in fields.get("added_tokens", ())):
+        return False  # the library would give it the id of that character
+    last = steps[-1]
+    is_marked = last.get("replacement") == SPACE_MARK and last.get("prepend_scheme", "always") == "always"
+    return is_marked and _prepends_space(last) and last.get("split", True)
 
 
 def _library() -> Any:
@@ -153,7 +165,10 @@ class Tokenizer:
         }
         # Published tokenizers often pad and cut to a fixed length, and dropout is for training.
         unwanted = [fields.pop(key, None) for key in ("padding", "truncation", "decoder")]
-        return json.dumps(fields) if model.pop("dropout", None) or any(unwanted) else definition
+        unwanted.append(model.pop("dropout", None))
+        del model  # so that `Unigram` can free it
+        self._unigram = Unigram(fields) if _is_unigram_of_words(fields) else None
+        return json.dumps(fields) if self._unigram or any(unwanted) else definition
 
     def encode(
         self, text: str | Sequence[str], limit: int, truncate: bool, label: str = "the text"
@@ -173,10 +188,12 @@ class Tokenizer:
         require_text(text, label)
         form: Any = self._settings.normal_form
         normal = unicodedata.normalize(form, text) if form else text
-        return list(self._tokenizer.encode(normal, add_special_tokens=False).ids)
+        ids = self._tokenizer.encode(normal, add_special_tokens=False).ids
+        return self._unigram.merge(ids) if self._unigram else list(ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return [self._tokenizer.id_to_token(one) for one in ids]
+        """As the vocabulary writes them; empty for the spare rows of a model's table."""
+        return [(self._unigram or self._tokenizer).id_to_token(one) or "" for one in ids]
 
     def bytes_of(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. Special tokens add nothing.
@@ -187,8 +204,7 @@ class Tokenizer:
         form, token_id = self.token_format, int(token_id)
         if token_id in self._added and not (form.marks_spaces and self._added[token_id]):
             return self._added[token_id]
-        # A model's table may have more rows than there are tokens.
-        piece: str = self._tokenizer.id_to_token(token_id) or ""
+        (piece,) = self.pieces([token_id])
         if form.is_byte_level:
             return byte_level_bytes(piece)
         if form.has_byte_tokens and (byte := _ONE_BYTE.fullmatch(piece)):

@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from attn_runtime.tasks.tokenizer import SPACE_MARK, TokenFormat, byte_level_bytes
+from attn_runtime.tasks.tokenizer import TokenFormat, byte_level_bytes
+from attn_runtime.tasks.unigram import SPACE_MARK
 
 _LOOK_AHEAD = 10_000  # characters that a run of unknown tokens may cover
 _LONGEST_WORD = 100  # tokens; every chunk that has a part of a word holds all of its text
