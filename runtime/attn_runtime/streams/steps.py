@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -118,9 +119,17 @@ class StepRunner:
         behind = np.arange(next_slot, next_slot - cache.size, -1, dtype=np.int32)
         behind[next_slot:] += max_size
         behind[min(position, max_size) :] = max_size  # empty
-        ahead = np.arange(rows, dtype=np.int32)[None, :, None]
-        far, near = ahead + behind, ahead - ahead[:, :, 0]
-        return np.where(far < max_size, far, hidden), np.where(near < 0, hidden, near)
+        ahead, near = _within_chunk(rows, self.length)
+        far = ahead + behind
+        return np.where(far < max_size, far, hidden), near
+
+
+@lru_cache(maxsize=8)
+def _within_chunk(rows: int, hidden: int) -> tuple[Array, Array]:
+    """Each new position's offset, [1, rows, 1], and its distances back to the others, [1, rows, rows]."""
+    ahead = np.arange(rows, dtype=np.int32)[None, :, None]
+    near = ahead - ahead[:, :, 0]
+    return ahead, np.where(near < 0, np.int32(hidden), near)
 
 
 def _padded(array: Array, rows: int) -> Array:
