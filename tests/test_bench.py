@@ -10,6 +10,7 @@ import attn_export
 import attn_runtime
 from attn_export.commands.report import speed
 from attn_runtime.commands import benchmark, display, workloads
+from attn_runtime.runner import Runner
 from attn_runtime.streams.steps import StepRunner
 from attn_runtime.tasks.speech import spectrogram
 from tests.checkpoints import checkpoint
@@ -80,7 +81,7 @@ def test_texts_and_photographs_take_their_preparing(export, tmp_path, clock, mon
     source = write_processor(tmp_path, "stretched") if name == "vit" else checkpoint(tmp_path, name)
     model = attn_runtime.load(export(source).bundle)
     clock(workloads.images if step == "prepare" else type(model.tokenizer), step, lambda *_: 50)
-    clock(attn_runtime.Model, "_run", lambda *_: 1)
+    clock(Runner, "_run", lambda *_: 1)
     clock(attn_runtime.Model, "run", lambda *_: 1)
     wait = attn_runtime.bench(model.bundle.path, seconds=0.01).waits[0]
     assert (phrase in wait.what, wait.p50_ms) == (True, pytest.approx(51))

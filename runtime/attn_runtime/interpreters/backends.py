@@ -135,9 +135,8 @@ class _TFLite(Interpreter):
                 graphs.pop(name).evict_cache()
             updates = [state.update for state in route.entry.state] if cache else []
             with self._loading():
-                graph = TFLiteGraph(
-                    self._load(route.graph, route.threads, is_alone=True), route.graph, updates
-                )
+                interpreter = self._load(route.graph, route.threads, is_alone=True)
+                graph = TFLiteGraph(interpreter, route.graph, updates)
         outputs = graph(inputs, cache, update)
         graphs[route.graph] = graph
         self._step_graphs[route.entry.name] = graphs
