@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import IO
 
 MODEL_COPY = "attn-model"  # the label of an anonymous file that holds a model
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD, _RENAME_EXCHANGE, _MFD_CLOEXEC = -100, 2, 1
 
 
 def anonymous_file(label: str) -> IO[bytes]:
     """A file that is gone once it is closed. On Linux it is in memory: a Pi's disks may all be read-only."""
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create(label), "w+b")
+    # Through libc, as some builds of Python, such as conda's, lack os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    if create and (descriptor := create(label.encode(), _MFD_CLOEXEC)) >= 0:
+        return os.fdopen(descriptor, "w+b")
     return tempfile.TemporaryFile()
 
 
