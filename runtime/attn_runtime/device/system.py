@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 import struct
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from attn_runtime.device import files
 from attn_runtime.errors import AttnError
 
 _ARM_CORES = {
@@ -79,12 +81,20 @@ def peak_memory() -> int:
     # Linux's ru_maxrss starts from the parent's peak, so VmHWM is the true figure there.
     status = _proc_fields("/proc/self/status")
     if "VmHWM" in status:
-        return int(status["VmHWM"].split()[0]) * 1024
+        peak, mapped = (int(status.get(key, "0").split()[0]) * 1024 for key in ("VmHWM", "RssShmem"))
+        # It counts a page of a model's copy once for each graph that has read it. Each is in memory once.
+        return peak - mapped + files.anonymous_bytes(files.MODEL_COPY)
     if sys.platform == "win32":
         return 0
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed blocks that lie between used ones, until it is asked to give them back."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def cache_folder(project: str) -> Path:

@@ -13,15 +13,11 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from attn_runtime.tasks.tokenizer import Spelling
+from attn_runtime.tasks.tokenizer import TokenFormat, byte_level_bytes
+from attn_runtime.tasks.unigram import SPACE_MARK
 
-_SPACE_MARK = "\u2581"  # SentencePiece's
 _LOOK_AHEAD = 10_000  # characters that a run of unknown tokens may cover
 _LONGEST_WORD = 100  # tokens; every chunk that has a part of a word holds all of its text
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 _IDEOGRAPHS = ((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x2FA1F))
 _UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), *_IDEOGRAPHS)
 
@@ -46,11 +42,11 @@ def _within(character: str, blocks: Sequence[tuple[int, int]]) -> bool:
     return any(low <= ord(character) <= high for low, high in blocks)
 
 
-def _ends_a_word(character: str, spelling: Spelling) -> bool:
-    if character.isspace() or not spelling.continuation:
+def _ends_a_word(character: str, form: TokenFormat) -> bool:
+    if character.isspace() or not form.continuation:
         return character.isspace()
     is_punctuation = character in string.punctuation or unicodedata.category(character)[0] == "P"
-    return is_punctuation or (spelling.splits_ideographs and _within(character, _IDEOGRAPHS))
+    return is_punctuation or (form.splits_ideographs and _within(character, _IDEOGRAPHS))
 
 
 def _is_letter(character: str) -> bool:
@@ -59,10 +55,7 @@ def _is_letter(character: str) -> bool:
 
 def _decoded(pieces: Sequence[str]) -> Iterator[str]:
     """Byte-level pieces as text. A character goes to the piece that holds its first byte."""
-    encoded = [
-        bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else piece.encode()
-        for piece in pieces
-    ]
+    encoded = list(map(byte_level_bytes, pieces))
     whole, at = b"".join(encoded), 0
     for piece in encoded:
         edges = [at, at + len(piece)]
@@ -90,13 +83,13 @@ class _Matcher:
             end += 1
         return self.owners[start], end
 
-    def end_of_word(self, spelling: Spelling, limit: int) -> int:
+    def end_of_word(self, form: TokenFormat, limit: int) -> int:
         """It looks no further than `limit`, as a text without spaces is one word."""
         stop = min(self.at + 1, limit)
         while stop < limit:
             left, right = self.owners[stop - 1], self.owners[stop]
             between = self.text[left : right + 1]
-            if left != right and any(_ends_a_word(one, spelling) for one in between):
+            if left != right and any(_ends_a_word(one, form) for one in between):
                 break
             stop += 1
         return stop
@@ -107,42 +100,46 @@ class _Matcher:
         return max(self.folded.find(wanted, self.at, self.at + _LOOK_AHEAD), self.at)
 
 
-def _spans(text: str, plain: Sequence[str], spelling: Spelling) -> Iterator[tuple[int, int] | None]:
+def _spans(text: str, plain: Sequence[str], form: TokenFormat) -> Iterator[tuple[int, int] | None]:
     """Each token's characters, or None if it has none of its own."""
-    if not (spelling.continuation or spelling.is_byte_level):
-        text, plain = text.replace(_SPACE_MARK, " "), [piece.replace(_SPACE_MARK, " ") for piece in plain]
+    if not (form.continuation or form.is_byte_level):
+        text, plain = text.replace(SPACE_MARK, " "), [piece.replace(SPACE_MARK, " ") for piece in plain]
     matcher = _Matcher(text)
     folded = ["".join(map(_folded, piece)) for piece in plain]
-    known = [at for at, piece in enumerate(plain) if folded[at] and piece != spelling.unknown]
+    known = [at for at, piece in enumerate(plain) if folded[at] and piece != form.unknown]
     for index, wanted in enumerate(folded):
         if matcher.folded.startswith(wanted, matcher.at):
             yield matcher.take(matcher.at + len(wanted))
-        elif plain[index] != spelling.unknown:  # the normalizer dropped or replaced something
+        elif plain[index] != form.unknown:  # the normalizer dropped or replaced something
             matcher.at = matcher.next_place(wanted)
-            yield matcher.take(matcher.at + len(wanted) * matcher.folded.startswith(wanted, matcher.at))
-        elif spelling.continuation:  # WordPiece's unknown token stands for one whole word
-            yield matcher.take(matcher.end_of_word(spelling, len(matcher.folded)))
+            yield (
+                matcher.take(matcher.at + len(wanted))
+                if matcher.folded.startswith(wanted, matcher.at)
+                else None
+            )
+        elif form.continuation:  # WordPiece's unknown token stands for one whole word
+            yield matcher.take(matcher.end_of_word(form, len(matcher.folded)))
         else:  # and SentencePiece's for a run of characters
             following = bisect(known, index)
             stop = matcher.next_place(folded[known[following]] if following < len(known) else None)
-            yield matcher.take(matcher.end_of_word(spelling, stop))
+            yield matcher.take(matcher.end_of_word(form, stop))
 
 
-def words_of(text: str, pieces: Sequence[str], spelling: Spelling) -> list[Word]:
+def words_of(text: str, pieces: Sequence[str], form: TokenFormat) -> list[Word]:
     """`pieces` are the text's tokens, as the vocabulary writes them. Tokens of white space are in no word."""
-    mark = spelling.continuation
-    plain = list(_decoded(pieces)) if spelling.is_byte_level else [one.removeprefix(mark) for one in pieces]
+    mark = form.continuation
+    plain = list(_decoded(pieces)) if form.is_byte_level else [one.removeprefix(mark) for one in pieces]
     words: list[Word] = []
-    for index, span in enumerate(_spans(text, plain, spelling)):
+    for index, span in enumerate(_spans(text, plain, form)):
         last = words[-1] if words and words[-1].stop == index < words[-1].first + _LONGEST_WORD else None
         if span is None:  # white space, an accent, or the later bytes of a character
-            if last and not (plain[index].isspace() or _SPACE_MARK in plain[index]):
+            if last and not (plain[index].isspace() or SPACE_MARK in plain[index]):
                 words[-1] = last._replace(stop=index + 1)
         elif last and (plain[index] != pieces[index] if mark else _continues(text, last, span[0])):
             words[-1] = last._replace(stop=index + 1, end=span[1])
         else:
-            has_space = index > 0 and pieces[index - 1] == _SPACE_MARK  # which is then the word's first token
-            words.append(Word(index - has_space, index + 1, *span))
+            has_space = index > 0 and pieces[index - 1] == SPACE_MARK  # which is then the word's first token
+            words.append(Word(index - 1 if has_space else index, index + 1, *span))
     return words
 
 
