@@ -199,13 +199,12 @@ def test_a_kill_at_each_stage_leaves_a_whole_bundle(tmp_path):
     bundle = shutil.copytree(RELEASED / "v1-onnx", tmp_path / "out/bundle")
     (bundle / "mine.txt").write_text("mine")
     before = contents(bundle)
-    stages = ["pipeline.calibrate", "pipeline.convert", "pipeline.verify", "bundle.placing.publishing._flush"]
-    for stage in [*stages, "bundle.placing.publishing._carry_over"]:
+    stages = ["pipeline.calibrate", "pipeline.convert", "pipeline.verify", "bundle.atomic_write._flush"]
+    for stage in [*stages, "bundle.atomic_write._carry_over"]:
         assert run(sys.executable, "-c", KILL, bundle, stage).returncode == -signal.SIGKILL
         assert contents(bundle) == before
     assert (
-        run(sys.executable, "-c", KILL, bundle, "bundle.placing.publishing._exchange").returncode
-        == -signal.SIGKILL
+        run(sys.executable, "-c", KILL, bundle, "bundle.atomic_write.exchange").returncode == -signal.SIGKILL
     )
     assert attn_runtime.check(bundle).runtime == "ai-edge-litert"
     assert (bundle / "mine.txt").read_text() == "mine"

@@ -120,10 +120,10 @@ def test_the_users_files_in_a_bundle_are_kept(bundle, format):
 
 @pytest.mark.slow
 def test_a_folder_that_cannot_be_moved_like_a_mount_point(tmp_path, monkeypatch):
-    def busy(new, old):
+    def busy(new, old, aside):
         raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
 
-    monkeypatch.setattr(atomic_write, "_exchange", busy)
+    monkeypatch.setattr(atomic_write, "exchange", busy)
     (tmp_path / "out/stick/lost+found").mkdir(parents=True)
     for format in ("tflite", "onnx"):
         assert attn_runtime.check(

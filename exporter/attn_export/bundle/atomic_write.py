@@ -9,6 +9,7 @@ import glob
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from operator import and_
@@ -25,39 +26,43 @@ _CANNOT_MOVE = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS
 def publish(files: Mapping[str, bytes], destination: Destination) -> None:
     path = destination.path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(path.parent):
+    with _descriptor(path.parent) as parent:
+        fcntl.flock(parent, fcntl.LOCK_EX)
         destination.require_free(files)
         try:
-            if path.is_mount():
-                raise OSError(errno.EBUSY, "a mount point")
-            _replace_folder(files, path)
+            (_replace_files if path.is_mount() else _replace_folder)(files, path)
         except OSError as error:
             if error.errno not in _CANNOT_MOVE or not path.is_dir():
                 raise
             _replace_files(files, path)
+        os.fsync(parent)
     remember(Bundle.open(path), destination.origin)
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _descriptor(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)
 
 
+def _flush(path: Path) -> None:
+    with _descriptor(path) as descriptor:
+        os.fsync(descriptor)
+
+
 @contextlib.contextmanager
-def _written(files: Mapping[str, bytes], home: Path, old: Path) -> Iterator[Path]:
+def _staged(files: Mapping[str, bytes], home: Path, old: Path) -> Iterator[Path]:
     """The files in a hidden folder inside `home`, no more readable than those in `old`."""
     prefix = f"{WORKSPACE}{old.name}-"
-    for left in home.glob(f"{glob.escape(prefix)}{'?' * 8}"):  # we hold the lock, so its export died
+    for left in home.glob(f"{glob.escape(prefix)}????????"):  # we hold the lock, so its export died
         shutil.rmtree(left)
-    workspace = home / (prefix + secrets.token_hex(4))
-    workspace.mkdir(0o700)
+    # Not a TemporaryDirectory: its clean-up may change modes, and the user's files are linked in here.
+    workspace = tempfile.mkdtemp(prefix=prefix, dir=home)
     try:
-        folder = workspace / "bundle"
+        folder = Path(workspace, "bundle")
         folder.mkdir()
         modes = {name: (old / name).stat().st_mode for name in our_files(old)}
         for name, content in files.items():
@@ -71,38 +76,29 @@ def _written(files: Mapping[str, bytes], home: Path, old: Path) -> Iterator[Path
 
 
 def _replace_folder(files: Mapping[str, bytes], path: Path) -> None:
-    with _written(files, path.parent, path) as folder:
-        if path.exists():
-            ours = our_files(path)
-            _carry_over(path, folder, ours)
-            _flush(folder)
-            _exchange(folder, path)
-            for late in folder.iterdir():  # what someone wrote there in the meantime
-                if late.name not in ours and not os.path.lexists(path / late.name):
-                    late.rename(path / late.name)
-        else:
+    with _staged(files, path.parent, path) as folder:
+        if not path.exists():
             _flush(folder)
             folder.rename(path)
-    _flush(path.parent)
+            return
+        ours = our_files(path)
+        _carry_over(path, folder, ours)
+        _flush(folder)
+        exchange(folder, path, aside=path.with_name(f"{path.name}.previous-{secrets.token_hex(4)}"))
+        for late in folder.iterdir():  # what someone wrote there in the meantime
+            if late.name not in ours and not os.path.lexists(path / late.name):
+                late.rename(path / late.name)
 
 
 def _replace_files(files: Mapping[str, bytes], path: Path) -> None:
     """For a folder that cannot be moved, such as a mount point. The manifest comes last."""
-    with _written(files, path, path) as folder:
+    with _staged(files, path, path) as folder:
         outdated = our_files(path) - set(files)
         for name in files:
             (folder / name).replace(path / name)
         for name in outdated:
             (path / name).unlink()
     _flush(path)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _link(old: str, new: str) -> None:
@@ -123,7 +119,3 @@ def _carry_over(old: Path, new: Path, ours: set[str]) -> None:
         copy_function=_link,
         dirs_exist_ok=True,
     )
-
-
-def _exchange(new: Path, old: Path) -> None:
-    exchange(new, old, aside=old.with_name(f"{old.name}.previous-{secrets.token_hex(4)}"))

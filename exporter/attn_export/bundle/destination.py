@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from attn_export.bundle.provenance import Origin, has_source
 from attn_export.options import Options
-from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES, Bundle
+from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES
 from attn_runtime.bundle.manifest import CHECKER_FILE, MANIFEST_FILE, REPORT_FILE, TOKENIZER_FILE
 from attn_runtime.errors import AttnError
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 WORKSPACE = ".attn-export-partial-"
 _REPORT_MARK = b'<p class="note">Exported by attn-export '
-_ALWAYS_THERE = ("lost+found",)  # on an empty file system
+_NOT_THE_USERS = (WORKSPACE, "lost+found")  # an empty file system has the second
 
 
 def is_our_report(path: Path) -> bool:
@@ -36,8 +36,9 @@ def our_files(folder: Path) -> set[str]:
         return set()
     if CHECKER_FILE not in listed:
         return set()
-    ours = {MANIFEST_FILE, *listed, *[REPORT_FILE] * is_our_report(folder / REPORT_FILE)}
-    return {path.name for path in folder.iterdir() if path.name in ours}
+    if is_our_report(folder / REPORT_FILE):
+        listed.add(REPORT_FILE)
+    return {path.name for path in folder.iterdir()} & {MANIFEST_FILE, *listed}
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,6 @@ class Destination:
     path: Path
     origin: Origin
     is_named: bool  # by --out, which allows replacing another source's bundle
-
-    def _has_same_source(self) -> bool:
-        try:
-            return has_source(Bundle.open(self.path), self.origin)
-        except AttnError:  # a damaged manifest cannot say
-            return False
 
     def require_free(self, names: Collection[str]) -> None:
         """Refuse, unless files of these names can be written without losing anything of the user's."""
@@ -63,7 +58,7 @@ class Destination:
             return
         present = {one.name for one in path.iterdir()} if path.is_dir() else {path.name}
         ours = our_files(path)
-        theirs = {name for name in present - ours if not name.startswith((WORKSPACE, *_ALWAYS_THERE))}
+        theirs = {name for name in present - ours if not name.startswith(_NOT_THE_USERS)}
         if theirs and not ours:
             raise AttnError(
                 f"--out is {path}, which {'holds other files' if path.is_dir() else 'is a file'}; expected a "
@@ -75,7 +70,7 @@ class Destination:
                 f"{path / clashes[0]} is not part of the bundle there, and the new one needs its name. "
                 "Nothing was changed. Move that file, or choose another --out."
             )
-        if ours and not self.is_named and not self._has_same_source():
+        if ours and not self.is_named and not has_source(path, self.origin):
             raise AttnError(
                 f"{path} holds the bundle of another source. Nothing was changed. "
                 f"Choose a new folder with --out, or replace that bundle with --out {path}."
@@ -86,5 +81,6 @@ def destination_for(options: Options, origin: Origin, original: Original) -> Des
     plain = re.sub(r"[^\w.-]+", "-", original.name).strip(".-") or "model"
     path = Path(options.out or Path("models") / f"{plain}-{options.format}-{options.precision}")
     destination = Destination(path, origin, bool(options.out))
-    destination.require_free([f"model.{options.format}", *[TOKENIZER_FILE] * bool(original.tokenizer)])
+    model = f"model.{options.format}"
+    destination.require_free([model, TOKENIZER_FILE] if original.tokenizer else [model])
     return destination

@@ -15,7 +15,6 @@ import numpy as np
 
 from attn_export.options import Options
 from attn_export.sources.names import kind_of
-from attn_runtime.arrays import replacing
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Source
 from attn_runtime.device.system import cache_folder
@@ -44,61 +43,59 @@ def origin_of(source: Any, options: Options, original: Original) -> Origin:
     return Origin(Source(original.description, kind, location, shaping, digest.hexdigest()[:32]), path)
 
 
-def _note_of(bundle: Bundle) -> Path:
+def _cached(bundle: Bundle, suffix: str) -> Path:
+    """Where this computer keeps a bundle's source paths (.json) and its mark (.mark)."""
     identity = repr((bundle.manifest.source, sorted(bundle.manifest.files.items())))
-    return (
-        cache_folder("attn-export") / "sources" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
-    )
+    return cache_folder("attn-export") / "sources" / (_digest(identity) + suffix)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def remember(bundle: Bundle, origin: Origin) -> None:
-    notes = {".mark": _mark(bundle, origin)}
-    if origin.path:  # the relative path still holds when the project's folder moves
-        notes[".json"] = json.dumps([os.path.relpath(origin.path, bundle.path), str(origin.path)])
-    with suppress(AttnError, OSError):  # with no cache, there are still --source and --replace
-        _note_of(bundle).parent.mkdir(parents=True, exist_ok=True)
-        for suffix, text in notes.items():
-            with replacing(_note_of(bundle).with_suffix(suffix)) as file:
-                file.write(text.encode())
-
-
-def _mark(bundle: Bundle, origin: Origin) -> str:
-    """A digest of where the source is. An object is nowhere, so its bundle's folder and shapes stand in."""
+    """A Python object has no path, so its mark is made of the bundle's folder and the model's shapes."""
     signature = bundle.manifest.signature
     shapes = [spec.shape for spec in (*signature.inputs, *signature.outputs)]
     place = str(origin.path) if origin.path else (str(bundle.path), shapes)
     identity = platform.node(), origin.shared.kind, str(origin.shared.options["layer"]), place
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    with suppress(AttnError, OSError):  # with no cache, there are still --source and --replace
+        _cached(bundle, ".mark").parent.mkdir(parents=True, exist_ok=True)
+        _cached(bundle, ".mark").write_text(_digest(repr(identity)))
+        if origin.path:  # the relative path still holds when the project's folder moves
+            _cached(bundle, ".json").write_text(
+                json.dumps([os.path.relpath(origin.path, bundle.path), place])
+            )
 
 
 def source_mark(bundle: Bundle) -> str | None:
-    """What this bundle shares with later exports of its source, if it was exported on this computer."""
-    if bundle.manifest.source.kind == "hub":  # its id says
-        return None
-    try:
-        return _note_of(bundle).with_suffix(".mark").read_text()
-    except (AttnError, OSError):
-        return None
+    """A digest of where the source is, if it was exported here. By it `deploy` knows a later export."""
+    with suppress(AttnError, OSError):
+        if bundle.manifest.source.kind != "hub":  # its id is in the manifest
+            return _cached(bundle, ".mark").read_text()
+    return None
 
 
 def _known_paths(bundle: Bundle) -> list[Path]:
     try:
-        places = json.loads(_note_of(bundle).read_bytes())
-    except (OSError, ValueError):
+        places = json.loads(_cached(bundle, ".json").read_bytes())
+    except (OSError, ValueError):  # an old manifest may hold the source's path, relative to the bundle
         location = bundle.manifest.source.location or ""
-        places = [location] * (Path(location).name != location)  # a path from the bundle, if it is one
+        places = [] if Path(location).name == location else [location]
     return [Path(os.path.normpath(bundle.path.absolute() / place)) for place in places]
 
 
-def has_source(bundle: Bundle, origin: Origin) -> bool:
-    """Whether an earlier bundle came from the same source, which may have been trained further since."""
-    old, new = bundle.manifest.source, origin.shared
-    if old.kind != new.kind or str(old.options["layer"]) != str(new.options["layer"]):
-        return False
-    if new.kind in ("standard", "hub"):
-        return old.location == new.location
-    paths = _known_paths(bundle)
-    return origin.path in paths if paths else old.fingerprint == new.fingerprint
+def has_source(folder: Path, origin: Origin) -> bool:
+    """Whether the bundle in a folder came from the same source, which may have been trained further since."""
+    with suppress(AttnError):  # a damaged manifest cannot say
+        bundle = Bundle.open(folder)
+        old, new = bundle.manifest.source, origin.shared
+        if old.kind == new.kind and str(old.options["layer"]) == str(new.options["layer"]):
+            if new.kind in ("standard", "hub"):
+                return old.location == new.location
+            paths = _known_paths(bundle)
+            return origin.path in paths if paths else old.fingerprint == new.fingerprint
+    return False
 
 
 def recorded_options(bundle: Bundle, **more: Any) -> Options:
@@ -121,9 +118,8 @@ def recorded_source(bundle: Bundle) -> Any:
     if location and kind == "hub" and kind_of(location) == kind:
         return location
     if location and kind in _FILE_KINDS:
-        nearby = (
-            folder / Path(location).name for folder in (bundle.path / "manifest").absolute().parents[:3]
-        )
+        inside = bundle.path.absolute()
+        nearby = (folder / Path(location).name for folder in (inside, *inside.parents[:2]))
         for path in (*_known_paths(bundle), *nearby):
             if path.exists() and kind_of(path) == kind:
                 return path
