@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from attn_export.boards.systems import BOARDS, SYSTEMS
+from attn_export.options import Options
 from attn_runtime import __version__
 from attn_runtime.commands import display
 from attn_runtime.console import captured, command_line
@@ -30,6 +31,7 @@ System = Enum("System", {name: name for name in SYSTEMS})  # type: ignore[misc]
 Runtime = Enum("Runtime", {name: name for name in runtimes.MODULES})  # type: ignore[misc]
 
 BundlePath = Annotated[Path, Argument(help="The bundle's folder.", show_default=False)]
+Seconds = Annotated[float, Option(help="Time spent measuring.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 RuntimeName = Annotated[Runtime | None, Option(help="The interpreter to use.")]
 Threads = Annotated[int | None, Option(help="Default: the cores, up to 4.")]
@@ -64,11 +66,11 @@ def _root(
     pass
 
 
-def _lengths(text: str | None) -> list[int] | None:
+def _numbers(kind: type, flag: str, text: str | None, expected: str) -> list[Any] | None:
     try:
-        return None if text is None else [int(word) for word in text.split(",")]
+        return None if text is None else [kind(word) for word in text.split(",")]
     except ValueError:
-        raise AttnError(f"--seq-len is {text!r}; expected whole numbers, such as 128 or 16,32,64.") from None
+        raise AttnError(f"{flag} is {text!r}; expected {expected}.") from None
 
 
 def _labels(text: str | None) -> list[str] | None:
@@ -81,13 +83,6 @@ def _labels(text: str | None) -> list[str] | None:
     if not os.path.exists(text):  # noqa: PTH110
         raise AttnError(f"--labels is {text!r}; expected names with commas between, or a file of one a line.")
     return texts_in(Path(text))
-
-
-def _pixel_range(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(word) for word in text.split(",")]
-    except ValueError:
-        raise AttnError(f"--pixel-range is {text!r}; expected two numbers, such as 0,1 or -1,1.") from None
 
 
 def _value(choice: Enum | None) -> Any:
@@ -153,42 +148,26 @@ def _export(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
+    # Most flags are keywords of `export` as they stand.
+    keywords = {name: value for name, value in locals().items() if name in Options.__annotations__}
     flags = {"int8": int8, "fp16": fp16, "int4": int4, "integer-only": integer_only}
     precisions = [name for name, given in flags.items() if given] or ["float32"]
     if len(precisions) > 1:
         raise AttnError(f"got --{' and --'.join(precisions)}; expected one precision. Export once for each.")
+    keywords |= {
+        "format": context.info_name,
+        "precision": precisions[0],
+        "seq_len": _numbers(int, "--seq-len", seq_len, "whole numbers, such as 128 or 16,32,64"),
+        "pixel_range": _numbers(float, "--pixel-range", pixel_range, "two numbers, such as 0,1 or -1,1"),
+        "target": _value(target),
+        "labels": _labels(labels),
+    }
     from attn_export.api import export
     from attn_export.bundle.result import ParityError, result_text
 
     try:
         with captured(1, 2, verbose=verbose):
-            result = export(
-                source,
-                progress=True,
-                format=str(context.info_name),
-                precision=precisions[0],
-                out=out,
-                calibration=calibration,
-                column=column,
-                heads=heads,
-                d_model=d_model,
-                batch=batch,
-                seq_len=_lengths(seq_len),
-                seed=seed,
-                layer=layer,
-                padding_mask=padding_mask,
-                causal=causal,
-                stream=stream,
-                attention_weights=attention_weights,
-                min_snr=min_snr,
-                target=_value(target),
-                variants=variants,
-                keep_samples=keep_samples,
-                custom_objects=custom_objects,
-                standard_attention=standard_attention,
-                labels=_labels(labels),
-                pixel_range=_pixel_range(pixel_range),
-            )
+            result = export(source, column=column, progress=True, **keywords)
     except ParityError as error:
         display.show(error.result, result_text, as_json)
         raise
@@ -248,7 +227,7 @@ def check(
 @app.command()
 def bench(
     bundle: BundlePath,
-    seconds: Annotated[float, Option(help="Time spent measuring.")] = 2.0,
+    seconds: Seconds = 2.0,
     runtime: RuntimeName = None,
     threads: Threads = None,
     variant: VariantName = None,
@@ -309,7 +288,7 @@ def deploy(
     folder: Annotated[str, Option("--dir", help="Where bundles go on the board.")] = "attn-bundles",
     python: Annotated[str, Option(help="The board's Python.")] = "python3",
     runtime: RuntimeName = None,
-    seconds: Annotated[float, Option(help="Time spent measuring.")] = 2.0,
+    seconds: Seconds = 2.0,
     replace: Annotated[
         bool, Option("--replace", help="Replace a bundle of the same name from another source.")
     ] = False,
