@@ -9,20 +9,10 @@ from typing import Any
 
 from attn_runtime.errors import AttnError
 
-STATED = "text"  # a column of this name is the user's word, as --column is
-_TEXTS = (STATED, "sentence", "content", "body", "review", "message", "document", "passage")
-_FIRSTS = ("query", "question", "premise", "sentence1", "text1", "text_a", STATED)
-_SECONDS = (
-    "passage",
-    "context",
-    "document",
-    "hypothesis",
-    "sentence2",
-    "text2",
-    "text_b",
-    "text_pair",
-    STATED,
-)
+TEXT = "text"  # a column of this name is trusted, as one that --column names is
+_TEXTS = (TEXT, "sentence", "content", "body", "review", "message", "document", "passage")
+_FIRSTS = ("query", "question", "premise", "sentence1", "text1", "text_a", TEXT)
+_SECONDS = ("passage", "context", "document", "hypothesis", "sentence2", "text2", "text_b", "text_pair", TEXT)
 _ROWS_TO_LOOK_AT = 1000
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_][^\s{_UNSPACED}]*")
@@ -65,8 +55,8 @@ def _cells(record: Record, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(cell for cell in cells if cell.strip())
 
 
-def named(names: Iterable[str], asked: Sequence[str]) -> tuple[str, ...]:
-    """The names that were asked for; else those that data sets give a pair, or a text. Perhaps none."""
+def text_columns(names: Iterable[str], asked: Sequence[str]) -> tuple[str, ...]:
+    """The columns that were asked for; else the two with a pair's usual names, or one with a text's."""
     known = {_key(name): name for name in sorted(names, key=asked.__contains__)}  # an exact match wins
     usual = (*product(_FIRSTS, _SECONDS), *((name,) for name in (*_TEXTS, *_FIRSTS)))
     for keys in [tuple(map(_key, asked))] if asked else usual:
@@ -76,13 +66,13 @@ def named(names: Iterable[str], asked: Sequence[str]) -> tuple[str, ...]:
 
 
 def _chosen(records: Sequence[Record], asked: Sequence[str], label: str) -> tuple[str, ...]:
-    """A usual name is only a hint, as `document` may hold ids. The words in its column have to agree."""
+    """A usual name is only a hint, as `document` may hold ids. Its column must also have the most words."""
     names = list(dict.fromkeys(chain.from_iterable(records)))
-    chosen = named(names, asked) or (tuple(names) if len(names) == 1 and not asked else ())
+    chosen = text_columns(names, asked) or (tuple(names) if len(names) == 1 and not asked else ())
     counts = {name: [len(_WORD.findall(one[name])) for one in records if one.get(name)] for name in names}
     rival = max((sum(counts[name]) for name in names if name not in chosen), default=-1)
-    leads = [name for name in chosen if _key(name) == STATED or sum(counts[name]) > rival]
-    # A pair's other half may be short, or unused, but it is more than a tag.
+    leads = [name for name in chosen if _key(name) == TEXT or sum(counts[name]) > rival]
+    # A pair's other half may be short or empty, but a column of single words holds labels.
     tags = [name for name in chosen if name not in leads and max(counts[name], default=2) < 2]
     if chosen and (asked or (leads and not tags)):
         return chosen

@@ -38,7 +38,7 @@ class Data:
     label: str
     first: Any
     pieces: Iterator[Any]  # starts with `first`, and can be read once
-    notes: list[str] = field(default_factory=list)  # on what was read and left out; whole once all is read
+    notes: list[str] = field(default_factory=list)  # on what was read and left out; complete once all is read
 
     @property
     def is_text(self) -> bool:
@@ -64,14 +64,14 @@ def open_data(given: Any, column: str | Sequence[str] | None = None) -> Data:
     if asked[2:]:
         raise AttnError(f"--column names {len(asked)} columns; expected one, or the two of a pair.")
     notes: list[str] = []
-    if isinstance(given, tuple) and len(given) in (2, 3) and _is_many(given[0]):
+    if isinstance(given, tuple) and len(given) in (2, 3) and _is_batch(given[0]):
         given = given[0]  # (inputs, targets), as Keras's fit takes them
     if isinstance(given, str | os.PathLike):
         label, pieces = str(given), _from_path(Path(given), asked, notes)
     elif isinstance(given, Mapping) or hasattr(given, "shape"):
-        label, pieces = "the data", iter(_plain(given))
+        label, pieces = "the data", iter(_pieces_in(given))
     elif isinstance(given, Iterable):
-        label, pieces = "the data", chain.from_iterable(map(_plain, given))
+        label, pieces = "the data", chain.from_iterable(map(_pieces_in, given))
     else:
         raise AttnError(f"the data is a {type(given).__name__}; expected a path, an array or an iterable.")
     first = next(pieces, None)
@@ -87,7 +87,7 @@ def open_data(given: Any, column: str | Sequence[str] | None = None) -> Data:
     return Data(label, first, chain([first], pieces), notes)
 
 
-def _is_many(value: Any) -> bool:
+def _is_batch(value: Any) -> bool:
     return isinstance(value, list | Mapping) or hasattr(value, "shape")
 
 
@@ -95,12 +95,12 @@ def _is_image(piece: Any) -> bool:
     return isinstance(piece, os.PathLike) or images.is_picture(piece)
 
 
-def _plain(piece: Any) -> Iterable[Any]:
+def _pieces_in(piece: Any) -> Iterable[Any]:
     """The pieces in one item of the user's iterable."""
     if isinstance(piece, tuple) and len(piece) == 2 and all(isinstance(one, str) for one in piece):
         return [piece]
     if isinstance(piece, tuple) and piece:  # (inputs, targets)
-        return _plain(piece[0])
+        return _pieces_in(piece[0])
     if _is_image(piece):
         return [piece]
     found = texts.records_in(piece) if isinstance(piece, Mapping) else texts.strings_in(piece)
@@ -128,8 +128,6 @@ def _from_path(path: Path, asked: Sequence[str], notes: list[str]) -> Iterator[A
     elif path.suffix.lower() in (*images.SUFFIXES, *audio.SUFFIXES):
         yield path
     else:
-        if path.is_file():
-            sum(1 for _ in texts.of_file(path, asked))  # a bad line is reported before the slow work starts
         yield from texts.of_file(path, asked)
 
 
@@ -138,7 +136,7 @@ def _is_numpy(path: Path) -> bool:
 
 
 def _files_of_one_kind(folder: Path, notes: list[str]) -> list[Path]:
-    """Arrays, recordings or images, whichever the folder has most of: an album has a cover."""
+    """Arrays, recordings or images, whichever the folder has most of. Recordings may have a cover image."""
     files = list(folders.files_under(folder))
     kinds: dict[str, list[Path]] = {"arrays": [], "recordings": [], "images that Pillow reads": []}
     arrays, recordings, pictures = kinds.values()
@@ -159,7 +157,7 @@ def _files_of_one_kind(folder: Path, notes: list[str]) -> list[Path]:
     return kinds[kind]
 
 
-class _Rows:
+class _NpyReader:
     """A .npy stream, read some rows at a time."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
@@ -186,22 +184,22 @@ class _Rows:
 def _from_numpy(path: Path) -> Iterator[Any]:
     with reading(path), ExitStack() as stack:
         if path.suffix.lower() == ".npy":
-            streams = {"arr_0": _Rows(stack.enter_context(path.open("rb")), path.stat().st_size)}
+            streams = {"arr_0": _NpyReader(stack.enter_context(path.open("rb")), path.stat().st_size)}
         else:
             archive = stack.enter_context(zipfile.ZipFile(path))
             streams = {
-                entry.filename.removesuffix(".npy"): _Rows(
+                entry.filename.removesuffix(".npy"): _NpyReader(
                     stack.enter_context(archive.open(entry)), entry.file_size
                 )
                 for entry in archive.infolist()
             }
-        for piece in _pieces(streams):
+        for piece in _chunks(streams):
             yield piece["arr_0"] if list(piece) == ["arr_0"] else piece  # NumPy's name for an unnamed array
 
 
-def _pieces(streams: dict[str, _Rows]) -> Iterator[dict[str, Array]]:
+def _chunks(streams: dict[str, _NpyReader]) -> Iterator[dict[str, Array]]:
     counts = {stream.shape[0] for stream in streams.values()}
-    # With under three axes the first may be one sample's tokens, unless it is longer than any sample.
+    # Split along the first axis only if it is surely the batch. In 1 or 2 axes it may be one sample's tokens.
     if len(counts) == 1 and (max(counts) > MAX_LENGTH or any(len(one.shape) > 2 for one in streams.values())):
         (count,) = counts
         step = max(PIECE_BYTES // sum(stream.row_bytes for stream in streams.values()), 1)

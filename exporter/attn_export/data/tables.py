@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator, Sequence
-from itertools import islice, product
+from itertools import chain, islice, product, repeat
 from pathlib import Path
 from typing import Any
 
-from attn_export.data.columns import STATED, Record, named
+from attn_export.data.columns import TEXT, Record, text_columns
 from attn_runtime.arrays import MAX_LINE_CHARACTERS, read_lines
 from attn_runtime.errors import AttnError
 
@@ -18,11 +18,13 @@ _TITLE_ROWS = 10  # how far down the header may be
 
 
 def records_of(path: Path, asked: Sequence[str]) -> Iterator[Record]:
+    """The whole file is checked before the first record comes, so a bad row stops an export at once."""
     for _ in read_lines(path):  # which explains a wrong encoding
         pass
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    above, delimiter, header = _header(path, asked)
 
-    def rows(quoting: Any) -> Iterator[list[str]]:
+    def records(quoting: Any) -> Iterator[Record]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = islice(file, above + 1, None)
             reader = csv.reader(
@@ -31,27 +33,21 @@ def records_of(path: Path, asked: Sequence[str]) -> Iterator[Record]:
             for row in reader:
                 if any(row[len(header) :]):
                     raise csv.Error(f"line {above + 1 + reader.line_num} has more fields than the header")
-                yield row
+                if delimiter == "\t" and any("\n" in one and ("\t" in one or not header[1:]) for one in row):
+                    raise csv.Error("a lone quotation mark has joined some rows")
+                if "".join(row).strip():
+                    yield Record(zip(header, chain(map(str.strip, row), repeat("")), strict=False))
 
-    def has_plain_quotation_marks() -> bool:
-        """Much TSV does not quote. Read as quoted, it fails, or a lone mark swallows some rows."""
+    # Much TSV, and many a single column, is not quoted: its quotation marks are text.
+    is_quoting_optional = delimiter in ("\t", _NO_DELIMITER)
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if is_quoting_optional else (csv.QUOTE_MINIMAL,):
         try:
-            cells = (cell for row in rows(csv.QUOTE_MINIMAL) for cell in row if "\n" in cell)
-            return any(delimiter == "\t" and ("\t" in cell or not header[1:]) for cell in cells)
-        except csv.Error:
-            return True
-
-    try:
-        above, delimiter, header = _header(path, asked)
-        is_plain = delimiter in ("\t", _NO_DELIMITER) and has_plain_quotation_marks()
-        for row in rows(csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL):
-            if "".join(row).strip():
-                cells = (*map(str.strip, row), *[""] * len(header))
-                yield Record(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise AttnError(
-            f"cannot read {path}: {error}. Put quotes around each text, or give one a line."
-        ) from None
+            for _ in records(quoting):
+                pass
+            return records(quoting)
+        except csv.Error as error:
+            cause = error
+    raise AttnError(f"cannot read {path}: {cause}. Put quotes around each text, or give one a line.")
 
 
 def _header(path: Path, asked: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -63,9 +59,10 @@ def _header(path: Path, asked: Sequence[str]) -> tuple[int, str, list[str]]:
             next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             for line in lines[: above + 1]
         )
-        # A title has fewer fields than the header. A line with as many is a row, and then so is this one.
+        # A title has fewer fields than the header. If a line above has as many, both are rows of data.
         is_row = any(sum(map(bool, title)) >= len(names) for title in titles)
-        if named(names, asked) and (not is_row or (not names[1:] and named(names, asked or [STATED]))):
+        is_lone_text = not names[1:] and text_columns(names, asked or [TEXT])
+        if text_columns(names, asked) and (is_lone_text or not is_row):
             if not names[1:]:
                 delimiter = "\t" if path.suffix.lower() == ".tsv" else _NO_DELIMITER
             numbered = (f"{name} ({at + 1})" if name in names[:at] else name for at, name in enumerate(names))

@@ -47,6 +47,13 @@ def records_in(batch: Mapping[Any, Any]) -> list[Record]:
 def of_file(path: Path, asked: Sequence[str]) -> Iterator[str | Record]:
     if path.suffix.lower() in (".csv", ".tsv"):
         return tables.records_of(path, asked)
+    if path.is_file():  # a bad line is reported before the slow work starts; a pipe can be read only once
+        for _ in _of_lines(path):
+            pass
+    return _of_lines(path)
+
+
+def _of_lines(path: Path) -> Iterator[str | Record]:
     lines = read_lines(path)
     start = list(islice(lines, _TITLE_LINES))
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or "".join(start).startswith('{"'):
