@@ -13,7 +13,7 @@ import tensorflow as tf
 from attn_export.model.keras_private import with_lookup_table
 from attn_export.model.original import Tensor
 from attn_export.model.patches import walk
-from attn_export.model.tracing import static_value
+from attn_export.model.tf_private import static_value
 from attn_runtime.arrays import Array
 
 

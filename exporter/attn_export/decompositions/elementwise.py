@@ -9,7 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.model.tracing import ancestors, static_value
+from attn_export.model.tf_private import static_value
+from attn_export.model.tracing import ancestors
 
 # Abramowitz and Stegun 7.1.26, within 2e-7.
 _ERF_STEP, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)

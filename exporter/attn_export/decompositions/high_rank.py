@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.model.tracing import static_value
+from attn_export.model.tf_private import static_value
 
 MAX_AXES = 5
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_callbacks
 
 from attn_export.decompositions import (
     categories,
@@ -24,6 +23,7 @@ from attn_export.decompositions import (
 )
 from attn_export.model.original import Tensor
 from attn_export.model.patches import replaced
+from attn_export.model.tf_private import replacing_outputs
 
 # An operation -> its only output, decomposed; or None to leave this one as it is.
 DECOMPOSITIONS: dict[str, Callable[[Any], Tensor | None]] = {
@@ -44,20 +44,14 @@ def decomposed(root: Any, native: Collection[str]) -> Iterator[None]:
         yield
         return
 
-    def spell(
-        kind: str, inputs: Any, attributes: Any, outputs: Any, op_name: Any = None, graph: Any = None
-    ) -> list[Tensor] | None:
-        if graph is None or kind in native or kind not in DECOMPOSITIONS:
+    def decompose(operation: Any) -> list[Tensor] | None:
+        if operation.type in native or operation.type not in DECOMPOSITIONS:
             return None
-        result = DECOMPOSITIONS[kind](outputs[0].op)
+        result = DECOMPOSITIONS[operation.type](operation)
         if result is None:
             return None
-        result.set_shape(outputs[0].shape)
+        result.set_shape(operation.outputs[0].shape)
         return [result]
 
-    op_callbacks.add_op_callback(spell)  # for this thread
-    try:
-        with replaced(categories.lookups(root)):
-            yield
-    finally:
-        op_callbacks.remove_op_callback(spell)
+    with replacing_outputs(decompose), replaced(categories.lookups(root)):
+        yield

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.model.tracing import static_value
+from attn_export.model.tf_private import static_value
 from attn_runtime.arrays import Array
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.model.tracing import origin, static_value
+from attn_export.model.tf_private import static_value
+from attn_export.model.tracing import origin
 
 _PRODUCTS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _KEEP_FINITE = ("AddV2", "Mul", "Tanh", "Transpose")

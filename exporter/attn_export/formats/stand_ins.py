@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from attn_export.model.original import Original, Tensor
 from attn_export.model.scores import reshaped
+from attn_export.model.tf_private import custom_call
 from attn_export.model.tracing import LayerError, record
 from attn_export.sites.dialect import Dialect
 from attn_runtime.arrays import Array
@@ -43,7 +43,7 @@ class StandInDialect(Dialect):
             return self.with_shape(
                 tf.raw_ops.PyFuncStateless(input=inputs, token=name, Tout=[dtype])[0], shape
             )
-        return xla.custom_call(list(inputs), target_name=name, backend_config="", dtype=dtype, shape=shape)
+        return custom_call(name, inputs, shape, dtype)
 
     def with_shape(self, x: Tensor, shape: Any) -> Tensor:
         return reshaped(x, shape)

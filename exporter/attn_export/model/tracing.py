@@ -10,14 +10,12 @@ from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from attn_export.model.attention_layers import is_attention
 from attn_export.model.original import Forward, Tensor, Tensors, keras_message
 from attn_export.model.patches import replaced, walk
-from attn_runtime.arrays import Array
+from attn_export.model.tf_private import inner_graphs
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.errors import AttnError
 
@@ -86,13 +84,6 @@ def origin(tensor: Tensor) -> Any:
     return operation
 
 
-def static_value(tensor: Tensor) -> Array | None:
-    """A traced tensor's value, if only constants and shapes go into it."""
-    value = tf.get_static_value(tensor)
-    value = try_evaluate_constant(tensor) if value is None else value
-    return None if value is None else np.asarray(value)
-
-
 def ancestors(
     tensors: Iterable[Tensor], through: Callable[[Tensor], bool] = lambda tensor: True
 ) -> list[Any]:
@@ -105,13 +96,6 @@ def ancestors(
             found[tensor.op] = None
             waiting += tensor.op.inputs
     return list(found)
-
-
-def inner_graphs(operation: Any) -> list[Any]:
-    """The bodies of a loop, a condition or a function call."""
-    names = [value.func.name for _, value in sorted(operation.node_def.attr.items()) if value.func.name]
-    functions = (operation.graph._get_function(name) for name in names)
-    return [function.graph for function in functions if function is not None]
 
 
 def operation_types(operation: Any) -> Iterator[str]:

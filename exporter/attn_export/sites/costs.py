@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from attn_export.model.dataflow import computed_from
 from attn_export.model.keras_private import own_variables
-from attn_export.model.tracing import Recording, inner_graphs
+from attn_export.model.tf_private import inner_graphs
+from attn_export.model.tracing import Recording
 from attn_export.sites.site import Read, Site
 
 PRODUCTS = {"BatchMatMulV2", "BatchMatMulV3", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "Einsum", "MatMul"}

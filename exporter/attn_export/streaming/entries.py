@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from attn_export.model.original import Tensor, Tensors
+from attn_export.model.tf_private import scratch_graph
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
@@ -33,7 +34,7 @@ def _traced(graphs: Graphs, given: list[TensorSpec]) -> tuple[Tensors, Tensors]:
         sizes: dict[Any, Any] = {BATCH: 1, NEW: 1, CACHE: None}
         return tf.compat.v1.placeholder(spec.dtype, [sizes.get(size, size) for size in spec.shape])
 
-    with tf.__internal__.FuncGraph("step").as_default():
+    with scratch_graph():
         return graphs.step(placeholder), graphs.start({spec.name: placeholder(spec) for spec in given})
 
 

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from attn_export.model.original import Tensor, Tensors
 from attn_export.model.patches import replaced
-from attn_export.model.tracing import LayerError, ancestors, inner_graphs, record
+from attn_export.model.tf_private import inner_graphs
+from attn_export.model.tracing import LayerError, ancestors, record
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import tensorflow as tf
 from onnx import TensorProto
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tf2onnx.onnx_opset.controlflow import Select
 from tf2onnx.onnx_opset.tensor import Reshape
 
-_AGAINST_INLINING = ("_XlaMustCompile", "_noinline")
+from attn_export.model.tf_private import frozen_graph_def
 
 
 def _select(graph: Any, node: Any, name: str, arguments: list[Any]) -> None:
@@ -32,16 +30,9 @@ def frozen(function: Any) -> dict[str, Any]:
     tf2onnx's own `from_function` takes a captured tensor, such as a Normalization layer's mean, for an input.
     """
     concrete = function.get_concrete_function()
-    constant = convert_variables_to_constants_v2(concrete, lower_control_flow=False, aggressive_inlining=True)
-    graph = constant.graph.as_graph_def(add_shapes=True)
-    # Keras compiles a grouped convolution with XLA, which would leave it in a function that ONNX cannot call.
-    bodies = graph.library.function
-    for owner in (*graph.node, *bodies, *(node for body in bodies for node in body.node_def)):
-        for name in _AGAINST_INLINING:
-            owner.attr.pop(name, None)
+    graph, results = frozen_graph_def(concrete)
     inputs = {f"{spec.name}:0": spec.name for spec in function.input_signature}
-    names = sorted(concrete.structured_outputs)
-    outputs = {one.name: name for one, name in zip(tf.nest.flatten(constant.outputs), names, strict=True)}
+    outputs = dict(zip(results, sorted(concrete.structured_outputs), strict=True))
     return {
         "graph_def": graph,
         "input_names": list(inputs),

@@ -18,6 +18,7 @@ from attn_export.formats.tflite.lengths import fix_lengths
 from attn_export.formats.topological_sort import depth_first
 from attn_export.model.original import Forward
 from attn_export.model.patches import overridden
+from attn_export.model.tf_private import name_override
 from attn_export.model.tracing import input_key, output_key, trace
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
@@ -69,8 +70,8 @@ def _run_converter(functions: list[Any]) -> bytes:
     holder.captured = [variable for function in concrete for variable in function.variables]
     converter = tf.lite.TFLiteConverter.from_concrete_functions(concrete, holder)
     converter.allow_custom_ops = True
-    # Nor are they if a variable's name starts with an underscore, as under a class called _Block.
-    plain_names = [(variable, {"_handle_name": "weights:0"}) for variable in holder.captured]
+    # None are written either if a variable's name starts with an underscore, as in a class called _Block.
+    plain_names = [(variable, name_override("weights")) for variable in holder.captured]
     try:
         with overridden(plain_names):
             return converter.convert()
@@ -90,7 +91,7 @@ def _fill_stand_ins(graph: Graph, emitters: Sequence[Emitter]) -> None:
             continue
         emit = emitters[int(flexbuffers.Loads(bytes(operator.customOptions))[STAND_INS[custom.decode()]])]
         result = emit(graph, *([] if operator.inputs is None else map(int, operator.inputs)))
-        # A spelling makes its result last. Move it into the slot that its readers already name.
+        # An emitter makes its result last. Move it into the slot that its readers already name.
         slot = int(operator.outputs[0])
         subgraph.tensors[slot] = subgraph.tensors.pop()
         if subgraph.operators and result in subgraph.operators[-1].outputs:
