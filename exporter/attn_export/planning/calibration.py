@@ -34,10 +34,10 @@ class Calibration:
 
 
 def observe(survey: Survey, samples: Iterable[Arrays], seed: int) -> dict[str, Moments]:
-    original, observer = survey.original, Observer(seed)
+    original, observer = survey.original, Observer(np.random.default_rng(seed))
     for batch in batches_of(samples, original, padded=bool(original.signature.mask)):
-        observer.mask = batch.get(original.signature.mask or "")
-        with observed((site.layer, partial(site.observe, observer)) for site in survey.sites):
+        masked = replace(observer, mask=batch.get(original.signature.mask or ""))
+        with observed((site.layer, partial(site.observe, masked)) for site in survey.sites):
             original.run(original.forward, batch)
     return observer.finish()
 

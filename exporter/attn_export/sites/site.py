@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import keras
@@ -31,13 +31,13 @@ def real_rows(x: Tensor, *masks: Tensor | None) -> Array:
     return array[np.asarray(fitting[0]) != 0] if fitting else array.reshape(-1, array.shape[-1])
 
 
+@dataclass(frozen=True)
 class Observer:
-    """Gathers what sites report of their inputs."""
+    """Gathers what sites report of their inputs. Copies with another `mask` add to the same statistics."""
 
-    def __init__(self, seed: int) -> None:
-        self.random = np.random.default_rng(seed)
-        self.mask: Array | None = None  # the model's own, for the batch that is running
-        self._running: dict[str, RunningMoments] = {}
+    random: np.random.Generator
+    mask: Array | None = None  # the model's own, for one batch
+    _running: dict[str, RunningMoments] = field(default_factory=dict)
 
     def add(self, name: str, tokens: Array, gradients: Array | None = None) -> None:
         if not np.isfinite(np.vdot(tokens, tokens)):

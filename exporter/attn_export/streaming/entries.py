@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
-import tensorflow as tf
-
-from attn_export.model.original import Tensor, Tensors
 from attn_export.model.tf_private import scratch_graph
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
 from attn_export.streaming.causality import refused_padding, require_causal
-from attn_export.streaming.graphs import Graphs, Sequences, in_step
+from attn_export.streaming.graphs import Sequences, StreamTracer, in_step, placeholder
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, START, STEP
@@ -25,21 +21,6 @@ CHUNK, FIRST_CACHE, CACHE_FACTOR = 64, 128, 4
 def _cache_sizes(length: int) -> tuple[int, ...]:
     sizes = (FIRST_CACHE * CACHE_FACTOR**power for power in range(4))
     return (*(size for size in sizes if size < length), length)
-
-
-def _traced(graphs: Graphs, given: list[TensorSpec]) -> tuple[Tensors, Tensors]:
-    """The outputs of a step of one position, and of the start."""
-
-    def placeholder(spec: TensorSpec) -> Tensor:
-        sizes: dict[Any, Any] = {BATCH: 1, NEW: 1, CACHE: None}
-        return tf.compat.v1.placeholder(spec.dtype, [sizes.get(size, size) for size in spec.shape])
-
-    with scratch_graph():
-        return graphs.step(placeholder), graphs.start({spec.name: placeholder(spec) for spec in given})
-
-
-def _described(name: str, tensor: Tensor) -> TensorSpec:
-    return TensorSpec(name, tensor.dtype.name, (BATCH, *tensor.shape[1:]))
 
 
 def with_stream(survey: Survey, draft: Plan) -> Survey:
@@ -57,17 +38,18 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
         require_causal(original, sequences)
         unpadded = refused_padding(original, sequences)
 
-    graphs, longest = Graphs(survey, draft, Dialect()), signature.sizes(signature.graphs[-1])
+    tracer, longest = StreamTracer(survey, draft, Dialect()), signature.sizes(signature.graphs[-1])
     given = [
         replace(spec, name=f"{START}/{spec.name}")
         for spec in signature.inputs
         if spec not in sequences.inputs
     ]
-    fixed = [replace(spec, shape=tuple(longest.get(size, size) for size in spec.shape)) for spec in given]
-    outputs, started = _traced(graphs, fixed)
-    step = graphs.traced
-    assert step
-
+    step, outputs = tracer.dry_step()
+    with scratch_graph():
+        static = (
+            replace(spec, shape=tuple(longest.get(size, size) for size in spec.shape)) for spec in given
+        )
+        started = tracer.start(step, {spec.name: placeholder(spec) for spec in static})
     own = {in_step(spec) for spec in sequences.inputs if spec.name in unpadded}
     inputs = tuple(replace(spec, least=1) if spec in own else spec for spec in step.inputs)
     names = {spec.name for spec in inputs}
@@ -77,7 +59,7 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
     ]
     shapes = {spec.name: tuple(NEW if size == CACHE else size for size in spec.shape) for spec in inputs}
     updates = [TensorSpec(state.update, "float32", shapes[state.input]) for state in step.state]
-    # What is carried from one position to the next goes a position at a time.
+    # State other than a cache, such as a recurrent layer's, can advance only one position in a step.
     chunks = (1, min(CHUNK, sequences.length)) if all(state.axis for state in step.state) else (1,)
     axes = [Axis(NEW, chunks, pads=True, is_free=len(chunks) > 1)]
     if any(CACHE in spec.shape for spec in inputs):
@@ -100,6 +82,6 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
             for axis in signature.axes
             if axis.name in used
         )
-        made = tuple(_described(name, tensor) for name, tensor in started.items())
+        made = tuple(TensorSpec(name, y.dtype.name, (BATCH, *y.shape[1:])) for name, y in started.items())
         entries.append(Signature(tuple(given), made, 1, kept, START, tuple(step.given)))
     return replace(survey, original=replace(original, stream=tuple(entries)))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from attn_export.model.original import BEFORE_LOGITS, Forward, Tensor, Tensors
+from attn_export.model.tf_private import scratch_graph
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
@@ -18,7 +20,7 @@ from attn_export.streaming.step import Step
 from attn_export.streaming.values import CannotStream, Chunk, Static, Value
 from attn_runtime.bundle.signature import BATCH, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.names import NEW, START, STEP
+from attn_runtime.streams.names import CACHE, NEW, START, STEP
 
 RULES: dict[str, Any] = {**along_axes.RULES, **elementwise.RULES, **products.RULES, **shapes.RULES}
 
@@ -33,7 +35,7 @@ class Sequences:
 
     @classmethod
     def of(cls, signature: Signature) -> Sequences:
-        """The sequence is the one that the model answers for."""
+        """The stream runs along the size that an input and an output both have as their second axis."""
         sizes = {spec.shape[1] for spec in signature.inputs if spec.shape[1:]} - {None, 1}
         answers = [spec for spec in signature.outputs if spec.role is not Role.ATTENTION and spec.shape[1:]]
         found = [spec.shape[1] for spec in answers if spec.shape[1] in sizes]
@@ -57,17 +59,26 @@ def in_step(spec: TensorSpec) -> TensorSpec:
     return replace(spec, name=f"{STEP}/{spec.name}", shape=(BATCH, NEW, *spec.shape[2:]))
 
 
-class Graphs:
+def placeholder(spec: TensorSpec) -> Tensor:
+    sizes: dict[Any, Any] = {BATCH: 1, NEW: 1, CACHE: None}
+    return tf.compat.v1.placeholder(spec.dtype, [sizes.get(size, size) for size in spec.shape])
+
+
+class StreamTracer:
     def __init__(self, survey: Survey, plan: Plan, dialect: Dialect) -> None:
         signature, self._dialect = survey.original.signature, dialect
         self.sequences = Sequences.of(signature)
         results = [spec.name for spec in signature.outputs if spec.role is not Role.ATTENTION]
         self.graph = FullGraph(survey, plan, dialect, [spec.name for spec in self.sequences.inputs], results)
-        self.traced: Step | None = None
 
-    def step(self, feed: Callable[[TensorSpec], Tensor]) -> Tensors:
+    def dry_step(self) -> tuple[Step, Tensors]:
+        """A step of one position, traced only to learn which inputs, state and outputs a step has."""
+        with scratch_graph():
+            return self.step(placeholder)
+
+    def step(self, feed: Callable[[TensorSpec], Tensor]) -> tuple[Step, Tensors]:
         graph = self.graph
-        self.traced = step = Step(graph, self._dialect, self.sequences.length, feed)
+        step = Step(graph, self._dialect, self.sequences.length, feed)
         values: dict[Any, Value] = {}
         for spec in self.sequences.inputs:
             source = graph.inputs[spec.name]
@@ -92,21 +103,21 @@ class Graphs:
         outputs = {}
         for name, tensor in graph.outputs.items():
             value = value_of(tensor)
-            if isinstance(value, Chunk) and (value.axis, value.shape[value.axis], value.lead) == (
-                1,
-                step.length,
-                0,
+            if (
+                isinstance(value, Chunk)
+                and value.axis == 1
+                and value.shape[1] == step.length
+                and not value.lead
             ):
                 outputs[f"{STEP}/{name}"] = value.tensor
             elif not isinstance(value, Static):
                 raise graph.refusal(
                     tensor.op, f"output {name!r} does not have the positions as its second axis"
                 )
-        return outputs | step.updates
+        return step, outputs | step.updates
 
-    def start(self, inputs: Tensors) -> Tensors:
-        """Trace the step first, which says what it needs."""
-        assert self.traced
+    def start(self, step: Step, inputs: Tensors) -> Tensors:
+        """The outputs that are the same for every position, and the tensors that `step` asks to be given."""
         graph = self.graph
         made = {tensor.ref(): inputs.get(f"{START}/{name}") for name, tensor in graph.inputs.items()}
 
@@ -125,7 +136,7 @@ class Graphs:
             if one.op not in graph.streamed
         }
         return outputs | {
-            state.update: arrange(tensor_of(old)) for state, (old, arrange) in self.traced.given.items()
+            state.update: arrange(tensor_of(old)) for state, (old, arrange) in step.given.items()
         }
 
 
@@ -141,14 +152,13 @@ def _stepped(step: Step, operation: Any, values: list[Value]) -> list[Value]:
 
 
 def forwards(survey: Survey, plan: Plan, dialect: Dialect) -> list[tuple[Signature, Forward]]:
-    """Each entry point that the file has graphs for. Trace them in this order."""
+    """Each entry point that the file has graphs for."""
     original = survey.original
     found = [] if original.signature.only_streams else [(original.signature, survey.lowered(plan, dialect))]
     if not original.stream:
         return found
-    graphs = Graphs(survey, plan, dialect)
-
-    def step(inputs: Tensors) -> Tensors:
-        return graphs.step(lambda spec: inputs[spec.name])
-
-    return [*found, *zip(original.stream, (step, graphs.start), strict=False)]
+    tracer, (step, *start) = StreamTracer(survey, plan, dialect), original.stream
+    found.append((step, lambda inputs: tracer.step(lambda spec: inputs[spec.name])[1]))
+    if start:
+        found.append((start[0], partial(tracer.start, tracer.dry_step()[0])))
+    return found
