@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import keras
@@ -16,7 +15,7 @@ import tensorflow as tf
 
 from attn_export.formats.converter import convert
 from attn_export.model.original import Tensor, Tensors
-from attn_export.model.patches import replaced, walk
+from attn_export.model.patches import recorded_calls, walk
 from attn_export.model.tracing import LayerError, record
 from attn_export.quantize.integer_layer import IntegerLayer
 from attn_export.quantize.plan import Plan
@@ -29,62 +28,44 @@ _LOCATION = re.compile(r"\S+:\d+:\d+: error: |\[ONNXRuntimeError\] : \d+ : ")
 
 @contextmanager
 def naming_the_layer(format: str, survey: Survey, plan: Plan | IntegerLayer) -> Iterator[None]:
-    """An error that the model itself does not bring about again passes as it is."""
+    """Add the layer at fault to an error. If a second try at the file works, the error stays as it is."""
     try:
         yield
     except LayerError:
         raise
     except AttnError as error:
-        cause = None if isinstance(plan, IntegerLayer) else _failure(format, survey, plan)
-        if cause is None or isinstance(plan, IntegerLayer):
+        if isinstance(plan, IntegerLayer) or (cause := _failure(format, survey, plan)) is None:
             raise
-        # In the order in which they finish. A model that ends at any later one fails too, as a rule.
-        original, inside = (
-            survey.original,
-            {id(one) for site in survey.sites for one in walk(site.layer).values()},
-        )
-        recording = record(original.root, original.forward, original.signature, original.signature.graphs[-1])
-        paths = [
-            path
-            for path, uses in recording.uses.items()
-            if id(recording.layers[path]) not in inside and _tensors(uses[0].result)
-        ]
-
-        def fails(path: str) -> bool:
-            return bool(
-                _failure(
-                    format, _ending_at(survey, recording.layers[path], recording.uses[path][0].result), plan
-                )
-            )
-
-        first = bisect_left(paths, True, key=fails)
-        where = (
-            f"layer {paths[first]!r}" if paths[first + 1 :] else "the model's own code, outside its layers"
-        )
         raise AttnError(
-            f"{where} cannot be exported as {format}: {cause.rstrip('. ')}. "
+            f"{_culprit(format, survey, plan)} cannot be exported as {format}: {cause.rstrip('. ')}. "
             "Replace it, move its work outside the model, or try the other format."
         ) from error
+
+
+def _culprit(format: str, survey: Survey, plan: Plan) -> str:
+    """Bisect the layers in the order in which they finish: a model that ends after the culprit fails too."""
+    recording = record(survey.original.root, survey.original.forward, survey.original.signature)
+    in_sites = {id(layer) for site in survey.sites for layer in walk(site.layer).values()}
+    ends = [(path, recording.layers[path], _tensors(uses[0].result)) for path, uses in recording.uses.items()]
+    ends = [(path, layer, results) for path, layer, results in ends if results and id(layer) not in in_sites]
+    first = bisect_left(
+        ends, True, key=lambda end: bool(_failure(format, _ending_at(survey, *end[1:]), plan))
+    )
+    return f"layer {ends[first][0]!r}" if ends[first + 1 :] else "the model's own code, outside its layers"
 
 
 def _tensors(result: Any) -> list[Tensor]:
     return [one for one in keras.tree.flatten(result) if tf.is_symbolic_tensor(one) and one.shape.rank]
 
 
-def _ending_at(survey: Survey, layer: Any, example: Any) -> Survey:
+def _ending_at(survey: Survey, layer: Any, results: list[Tensor]) -> Survey:
     """The model as far as a layer's first call."""
-    original, last = survey.original, _tensors(example)[0]
+    original, last = survey.original, results[0]
 
     def forward(inputs: Tensors) -> Tensors:
-        results: list[Any] = []
-
-        def call(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            results.append(own(*args, **kwargs))
-            return results[-1]
-
-        with replaced([(layer, partial(call, layer.call))]):
+        with recorded_calls({"last": layer}) as calls:
             original.forward(inputs)
-        return {"last": _tensors(results[0])[0]}
+        return {name: _tensors(result)[0] for name, _, result in calls[:1]}
 
     output = TensorSpec("last", last.dtype.name, (None,) * last.shape.rank)
     signature = replace(original.signature, outputs=(output,))
@@ -94,8 +75,7 @@ def _ending_at(survey: Survey, layer: Any, example: Any) -> Survey:
 def _failure(format: str, survey: Survey, plan: Plan) -> str | None:
     """Why the model does not convert, load and run, if it does not."""
     try:
-        content = convert(format, survey, plan)
-        (_run_onnx if format == "onnx" else _run_tflite)(content, survey.original.signature)
+        _run(format, convert(format, survey, plan), survey.original.signature)
     except MemoryError:
         raise
     except Exception as error:  # the interpreters have no error type in common
@@ -103,23 +83,16 @@ def _failure(format: str, survey: Survey, plan: Plan) -> str | None:
     return None
 
 
-def _ones(signature: Signature) -> dict[str, Any]:
-    lengths = signature.graphs[-1]
-    return {
-        one.name: np.ones(signature.shape(one, signature.batch, lengths), one.dtype)
-        for one in signature.inputs
+def _run(format: str, content: bytes, signature: Signature) -> None:
+    lengths, batch = signature.graphs[-1], signature.batch
+    ones = {
+        spec.name: np.ones(signature.shape(spec, batch, lengths), spec.dtype) for spec in signature.inputs
     }
+    if format == "onnx":
+        import onnxruntime
 
+        onnxruntime.InferenceSession(content).run(None, ones)
+    else:
+        from ai_edge_litert.interpreter import Interpreter
 
-def _run_onnx(content: bytes, signature: Signature) -> None:
-    import onnxruntime
-
-    onnxruntime.InferenceSession(content).run(None, _ones(signature))
-
-
-def _run_tflite(content: bytes, signature: Signature) -> None:
-    from ai_edge_litert.interpreter import Interpreter
-
-    Interpreter(model_content=content).get_signature_runner(signature.graph_name(signature.graphs[-1]))(
-        **_ones(signature)
-    )
+        Interpreter(model_content=content).get_signature_runner(signature.graph_name(lengths))(**ones)

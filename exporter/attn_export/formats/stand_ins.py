@@ -61,10 +61,9 @@ def pack_nibbles(values: Array) -> Array:
 
 def unconvertible(original: Original, operations: Collection[str], reason: str) -> AttnError:
     """An error that names the layers in which these TensorFlow operations were traced."""
-    signature = original.signature
     # A converter leaves a Placeholder for a table that it could not read. The table's reader is the cause.
     operations = set(operations) - {"Placeholder"} or operations
-    recording = record(original.root, original.forward, signature, signature.graphs[-1])
+    recording = record(original.root, original.forward, original.signature)
     culprits = recording.layers_using(operations)
     where = ", ".join(
         f"{path!r}, outside its layers," if recording.layers[path] is original.root else f"layer {path!r}"

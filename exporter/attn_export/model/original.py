@@ -49,13 +49,17 @@ class Original:
         if not self.any_batch:
             inputs = take_rows(inputs, np.arange(self.signature.batch) % rows)
         try:
-            outputs = forward({name: tf.constant(array) for name, array in inputs.items()})
+            return take_rows(run_eagerly(forward, inputs), slice(rows))
         except tf.errors.OpError as error:
             raise AttnError(f"the original model fails on the samples: {keras_message(error)}") from error
-        return {name: np.asarray(tensor)[:rows] for name, tensor in outputs.items()}
 
     def expected(self, inputs: Arrays) -> Arrays:
         return self.run(self.judge or self.forward, inputs)
+
+
+def run_eagerly(forward: Forward, inputs: Arrays) -> Arrays:
+    outputs = forward({name: tf.constant(array) for name, array in inputs.items()})
+    return {name: np.asarray(tensor) for name, tensor in outputs.items()}
 
 
 def before_logits(hidden: Tensor) -> Tensor:

@@ -102,3 +102,17 @@ def observed(watchers: Iterable[tuple[Any, Callable[..., None]]]) -> Iterator[No
 
     with replaced([(layer, partial(watch_then_call, watch, layer.call)) for layer, watch in watchers]):
         yield
+
+
+@contextmanager
+def recorded_calls(layers: Mapping[Any, Any]) -> Iterator[list[tuple[Any, Any, Any]]]:
+    """A list that gets (the layer's key, its arguments, its result) as each call of these layers ends."""
+    calls: list[tuple[Any, Any, Any]] = []
+
+    def call_and_record(key: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        calls.append((key, (args, kwargs), result))
+        return result
+
+    with replaced([(layer, partial(call_and_record, key, layer.call)) for key, layer in layers.items()]):
+        yield calls

@@ -154,7 +154,8 @@ def without_building(root: Any) -> AbstractContextManager[None]:
     return replaced([(layer, partial(_refuse_building, path)) for path, layer in unbuilt.items()], "build")
 
 
-def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) -> Recording:
+def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths | None = None) -> Recording:
+    """Trace the model at these lengths, or else at its longest."""
     layers = walk(root)
     uses: dict[str, list[Use]] = defaultdict(list)
     owners: list[str] = []  # by the operations' order
@@ -186,6 +187,6 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) 
 
     watchers = [(layer, partial(noted, path, layer.call)) for path, layer in layers.items()]
     with replaced(watchers), without_building(root):
-        _traced(body, signature, lengths, "recording")
+        _traced(body, signature, lengths or signature.graphs[-1], "recording")
     by_operation = dict(zip(graphs[0].get_operations(), owners, strict=False))
     return Recording(graphs[0], inputs, outputs, layers, dict(uses), by_operation)

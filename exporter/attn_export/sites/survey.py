@@ -61,8 +61,7 @@ class Survey:
 
 def take_survey(original: Original) -> Survey:
     _refuse_unusable(walk(original.root))
-    signature = original.signature
-    recording = record(original.root, original.forward, signature, signature.graphs[-1])
+    recording = record(original.root, original.forward, original.signature)
     original = replace(original, rows_at_once=_rows_at_once(original, recording.graph))
 
     paths = {id(layer): path for path, layer in recording.layers.items()}

@@ -65,8 +65,7 @@ def as_classifier(original: Original) -> Original:
 
 def _scoring(original: Original, output: TensorSpec) -> str | None:
     """From what the operations let the output hold, and then from the loss. None for a regression."""
-    signature = original.signature
-    recording = record(original.root, original.forward, signature, signature.graphs[-1])
+    recording = record(original.root, original.forward, original.signature)
     low, high = bounds(recording.outputs[output.name])
     if low >= -ROUNDING and high <= 1 + ROUNDING:
         return "none"

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.model.original import Original
-from attn_export.model.patches import replaced, walk
+from attn_export.model.patches import recorded_calls, walk
 from attn_export.model.tracing import LayerError
 from attn_export.streaming.graphs import Sequences
 from attn_runtime.arrays import Array, Arrays
@@ -62,20 +62,14 @@ def _leak(
 
 def _calls(original: Original, feed: Arrays, length: int) -> list[tuple[str, list[Array], list[Array]]]:
     """The sequences that each layer takes and gives, in the order in which the layers finish."""
-    found = []
 
     def sequences_in(structure: Any) -> list[Array]:
         tensors = filter(tf.is_tensor, keras.tree.flatten(structure))
         return [np.asarray(one) for one in tensors if one.shape[1:2] == [length] and len(one.shape) <= 4]
 
-    def noted(path: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
-        found.append((path, sequences_in([args, kwargs]), sequences_in(result)[:1]))
-        return result
-
-    with replaced((layer, partial(noted, path, layer.call)) for path, layer in walk(original.root).items()):
+    with recorded_calls(walk(original.root)) as calls:
         original.run(original.forward, feed)
-    return found
+    return [(path, sequences_in(given), sequences_in(result)[:1]) for path, given, result in calls]
 
 
 def require_causal(original: Original, sequences: Sequences) -> None:

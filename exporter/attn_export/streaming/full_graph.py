@@ -54,7 +54,7 @@ class FullGraph:
 
         signature = replace(original.signature, batch=1)
         with replaced(plain_calls(original.root, self.markers)):
-            self.recording = record(original.root, forward, signature, signature.graphs[-1])
+            self.recording = record(original.root, forward, signature)
         self.inputs = self.recording.inputs
         self.outputs = {name: self.recording.outputs[name] for name in results}
 

@@ -9,9 +9,9 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from attn_export.data.dataset import Data
+from attn_export.model.original import run_eagerly
 from attn_export.options import MAX_LENGTHS, TEXT_LENGTHS, Options
 from attn_export.sources.keras.interface import Interface
 from attn_export.sources.keras.padding import PROBE_LENGTH, with_padding
@@ -108,9 +108,7 @@ def _groups(model: Any, interface: Interface, batch: int, given: dict[Place, int
     def runs(signature: Signature) -> bool:
         shapes = {spec: signature.shape(spec, batch, signature.graphs[0]) for spec in signature.inputs}
         try:
-            interface.forward(
-                {spec.name: tf.constant(np.ones(one, spec.dtype)) for spec, one in shapes.items()}
-            )
+            run_eagerly(interface.forward, {spec.name: np.ones(shapes[spec], spec.dtype) for spec in shapes})
         except Exception:  # users' layers may raise anything
             return False
         return True

@@ -12,7 +12,7 @@ from attn_export.model.dataflow import computed_from
 from attn_export.model.original import Forward, Tensors
 from attn_export.model.tracing import Recording
 from attn_export.sites.costs import PRODUCTS
-from attn_export.sources.keras.padding import made_up
+from attn_export.sources.keras.probes import random_probe
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Role, Signature, TensorSpec
 
@@ -59,12 +59,10 @@ class _Probe:
             return list(outputs.values()), [op.outputs[0] for op in operations if op.type == "Softmax"]
 
         random, self._watched = np.random.default_rng(0), watched
-        shapes = {one: signature.shape(one, signature.batch, signature.graphs[0]) for one in signature.inputs}
         self._open, self._other = (
-            {spec.name: made_up(spec, shape, level, random) for spec, shape in shapes.items()}
-            for level in (1.0, 3.0)
+            random_probe(signature, signature.graphs[0], one, random) for one in (1, 3)
         )
-        self._gates = {spec.name: np.ones(shapes[spec], spec.dtype) for spec in gates}
+        self._gates = {spec.name: np.ones_like(self._open[spec.name]) for spec in gates}
         self._open |= self._gates
 
     def _run(self, changes: Arrays) -> tuple[list[Array], list[Array]]:
@@ -80,7 +78,7 @@ class _Probe:
         hidden = (length - 1) // 2  # not the last, which a causal model hides anyway
         np.moveaxis(mask, axis, 0)[hidden] = 0
         (shown, weights), (masked, masked_weights) = self._run({}), self._run({spec.name: mask})
-        # Where 1 hides, the zero would leave one key instead of taking one.
+        # At most half of the weights may vanish: if 1 meant hidden, all but one key's would.
         if any(0 < np.mean((b == 0) & (a > 0)) <= 0.5 for a, b in zip(weights, masked_weights, strict=True)):
             return replace(spec, role=Role.MASK, default=1)
 

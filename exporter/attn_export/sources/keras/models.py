@@ -111,7 +111,7 @@ def _calls_of(model: Any, layer: Any) -> list[tuple[attention_layers.Call, bool]
     interface, calls = interface_of(model, None), []
     signature = interface.signature(interface.batch or 1, (_PROBE_LENGTH,))
     with observed([(layer, lambda *args, **kwargs: calls.append(bind(*args, **kwargs)))]):
-        record(model, interface.forward, signature, signature.graphs[-1])
+        record(model, interface.forward, signature)
     return [(call, not signature.axes) for call in calls if call]
 
 

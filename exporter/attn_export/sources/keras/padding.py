@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-import tensorflow as tf
 
 from attn_export.data.dataset import Data
-from attn_export.model.original import Forward
+from attn_export.model.original import Forward, run_eagerly
+from attn_export.sources.keras.probes import random_probe, users_probe
 from attn_runtime import inputs
-from attn_runtime.arrays import Array, Arrays
+from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import BATCH, Axis, Lengths, Role, Signature, TensorSpec
-from attn_runtime.errors import AttnError
 from attn_runtime.verify.measures import energy
 
 _EXACT_DB = 90
@@ -40,29 +38,16 @@ def with_padding(forward: Forward, signature: Signature, data: Data | None) -> S
     return replace(signature, inputs=tuple(specs), axes=axes)
 
 
-def made_up(spec: TensorSpec, shape: tuple[int, ...], level: float, random: np.random.Generator) -> Array:
-    if spec.limit:
-        return random.integers(min(1, spec.limit - 1), spec.limit, shape).astype(spec.dtype)
-    if spec.role is Role.MASK or spec.dtype != "float32":
-        return np.ones(shape, spec.dtype)
-    return (level * (0.5 + random.random(shape))).astype(np.float32)
-
-
 def _probes(signature: Signature, lengths: Lengths, data: Data | None) -> Iterator[Arrays]:
     """The user's own first samples, and made-up ones at many levels."""
-    if data and not data.is_text:
-        with suppress(AttnError):  # data that does not fit is reported when it is read
-            named, _ = inputs.with_batch_axis(signature, data.first)
-            real, rows, _ = inputs.validate(signature, inputs.take_rows(named, slice(signature.batch)))
-            yield inputs.take_rows(real, np.arange(signature.batch) % rows)
+    yield from users_probe(signature, data)
     random = np.random.default_rng(0)
     has_levels = any(spec.dtype == "float32" and spec.role is Role.VALUES for spec in signature.inputs)
     for level in _LEVELS if has_levels else _LEVELS[:1]:
-        shapes = {spec: signature.shape(spec, signature.batch, lengths) for spec in signature.inputs}
-        probe = {spec.name: made_up(spec, shape, level, random) for spec, shape in shapes.items()}
+        probe = random_probe(signature, lengths, level, random)
         yield probe
     if ids := [spec.name for spec in signature.inputs if spec.role is Role.TOKENS and spec.length_axes]:
-        # The caller's own padding: Keras gives it the mean of all positions, and a later layer may read that.
+        # A zero id among real ones. Keras's attention gives it the mean of all positions, padding included.
         yield probe | {
             name: probe[name] * (np.indices(probe[name].shape)[1] != 1).astype(probe[name].dtype)
             for name in ids
@@ -84,10 +69,6 @@ def _at_real_tokens(signature: Signature, feed: Arrays, outputs: Arrays) -> Arra
 
 
 def _is_exact(forward: Forward, signature: Signature, axis: Axis, data: Data | None) -> bool:
-    def run(feed: Arrays) -> Arrays:
-        outputs = forward({name: tf.constant(array) for name, array in feed.items()})
-        return {name: np.asarray(tensor, np.float64) for name, tensor in outputs.items()}
-
     index, full = signature.axes.index(axis), min(axis.lengths[0], PROBE_LENGTH)
     probe_lengths = tuple(min(one.lengths[0], PROBE_LENGTH) for one in signature.axes)
     for probe in _probes(signature, probe_lengths, data):
@@ -96,11 +77,10 @@ def _is_exact(forward: Forward, signature: Signature, axis: Axis, data: Data | N
             short, long = ((*own[:index], size, *own[index + 1 :]) for size in (real, full))
             feed = inputs.trim(signature, signature.inputs, probe, short)
             try:
-                expected = run(feed)
-                padded = inputs.trim(
-                    signature, signature.outputs, run(inputs.pad(signature, feed, long)), short
-                )
-                errors = {name: padded[name] - array for name, array in expected.items()}
+                expected = run_eagerly(forward, feed)
+                padded = run_eagerly(forward, inputs.pad(signature, feed, long))
+                padded = inputs.trim(signature, signature.outputs, padded, short)
+                errors = {name: padded[name].astype(float) - array for name, array in expected.items()}
                 errors = _at_real_tokens(signature, feed, errors)
             except Exception:  # a model that cannot take these lengths cannot be padded to them
                 return False

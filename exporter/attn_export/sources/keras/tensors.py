@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.attention_layers import is_attention
-from attn_export.model.original import Forward, Tensor
+from attn_export.model.original import Forward, Tensor, run_eagerly
 from attn_export.model.tracing import Recording, ancestors, origin, record
 from attn_export.sources.keras.masks import with_masks
-from attn_export.sources.keras.padding import made_up
+from attn_export.sources.keras.probes import random_probe
 from attn_runtime.bundle.signature import BATCH, Lengths, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
@@ -59,7 +59,7 @@ def with_outputs(model: Any, forward: Forward, signature: Signature) -> Signatur
 
 def record_repeatable(model: Any, forward: Forward, signature: Signature) -> Recording:
     """Running any other model would change the user's object, and a file would freeze one random draw."""
-    recording = record(model, forward, signature, signature.graphs[-1])
+    recording = record(model, forward, signature)
     for path in recording.layers_using(_UNREPEATABLE)[:1]:
         raise AttnError(
             f"layer {path!r} draws random numbers or changes its own state even in `predict`, so no "
@@ -75,16 +75,11 @@ def _output_shapes(
     """Where the trace cannot tell a shape, as after a loop, a few real runs do."""
     shapes = {name: tensor.shape for name, tensor in recording.outputs.items()}
     for name in [name for name, shape in shapes.items() if not shape.is_fully_defined()]:
-        random, found = np.random.default_rng(0), []
-        for level in (1.0, -1.0, 1e-3, 1e2):
-            given = {spec: signature.shape(spec, signature.batch, lengths) for spec in signature.inputs}
-            feed = {spec.name: tf.constant(made_up(spec, one, level, random)) for spec, one in given.items()}
-            found.append(forward(feed)[name].shape)
-        selections = [
-            recording.owners[operation]
-            for operation in _of_unknown_shape(recording.outputs[name])
-            if operation.type in _SELECTING
-        ]
+        random = np.random.default_rng(0)
+        probes = (random_probe(signature, lengths, level, random) for level in (1.0, -1.0, 1e-3, 1e2))
+        found = [tf.TensorShape(run_eagerly(forward, probe)[name].shape) for probe in probes]
+        unshaped = ancestors([recording.outputs[name]], lambda one: not one.shape.is_fully_defined())
+        selections = [recording.owners[operation] for operation in unshaped if operation.type in _SELECTING]
         if any(shape != found[0] for shape in found):
             cause = f", since layer {selections[0]!r} selects by value" if selections else ""
             raise AttnError(
@@ -99,11 +94,6 @@ def _output_shapes(
             )
         shapes[name] = found[0]
     return {name: shape.as_list() for name, shape in shapes.items()}
-
-
-def _of_unknown_shape(tensor: Tensor) -> list[Any]:
-    """The operations through which a tensor came by its unknown shape."""
-    return ancestors([tensor], lambda one: not one.shape.is_fully_defined())
 
 
 def _role(tensor: Tensor, recording: Recording) -> Role:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,14 +15,15 @@ from attn_export.data.dataset import Data
 from attn_export.model.attention_layers import read_weights
 from attn_export.model.keras_private import get_keras_mask
 from attn_export.model.original import Original, Tensors
-from attn_export.model.patches import replaced, walk
+from attn_export.model.patches import recorded_calls, walk
 from attn_export.model.self_attention import SelfAttention
+from attn_export.sources.keras.probes import random_probe, users_probe
 from attn_export.sources.keras.text.text_input import vectorizers
 from attn_export.sources.keras.text.vocabulary import probe_texts
 from attn_export.sources.keras2.process import Keras2Process
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
-from attn_runtime.bundle.signature import Role, TensorSpec
+from attn_runtime.bundle.signature import Role
 from attn_runtime.errors import AttnError
 from attn_runtime.verify.measures import energy
 
@@ -103,30 +103,13 @@ def _require_same_ids(layer: Any, process: Keras2Process) -> None:
             )
 
 
-def _made_up(spec: TensorSpec, shape: tuple[int, ...], level: float, random: np.random.Generator) -> Array:
-    if spec.limit:
-        return random.integers(min(1, spec.limit - 1), spec.limit, shape).astype(spec.dtype)
-    if spec.role is Role.MASK or spec.dtype == "bool":
-        return np.ones(shape, spec.dtype)
-    if spec.dtype == "float32":
-        return (level * random.normal(size=shape)).astype(spec.dtype)
-    return random.integers(1, 256 if spec.dtype == "uint8" else 2, shape).astype(spec.dtype)
-
-
 def _probes(original: Original, data: Data | None) -> Iterator[Arrays]:
-    """The user's first sample, then made-up ones: whole, padded, and short if the file will pad them."""
-    signature, random = original.signature, np.random.default_rng(0)
-    if data and not data.is_text:
-        with suppress(AttnError):  # data that does not fit is reported when it is read
-            named, _ = inputs.with_batch_axis(signature, data.first)
-            yield inputs.validate(signature, inputs.take_rows(named, slice(1)))[0]
+    """The user's first sample, then made-up ones: unpadded, padded, and short if the file will pad them."""
+    signature, random = replace(original.signature, batch=1), np.random.default_rng(0)
+    yield from users_probe(signature, data)
     maskings = [one for one in walk(original.root).values() if isinstance(one, keras.layers.Masking)]
     lengths = signature.graphs[-1 if original.tokenizer else 0]  # Keras pads a text to the longest
-
-    def sample(level: float) -> Arrays:
-        shapes = {spec: signature.shape(spec, 1, lengths) for spec in signature.inputs}
-        return {spec.name: _made_up(spec, shape, level, random) for spec, shape in shapes.items()}
-
+    sample = partial(random_probe, signature, lengths, random=random, varied=True)
     yield from map(sample, _LEVELS)
     for filler in {0.0, *(float(one.mask_value) for one in maskings)}:
         # Each input is padded at the same places, and then each at other ones.
@@ -144,7 +127,7 @@ def _probes(original: Original, data: Data | None) -> Iterator[Arrays]:
 
 
 def _rounding_noise(original: Original, probe: Arrays, name: str) -> float:
-    """How far an output moves with the inputs' last digits. Made-up inputs can make a model that touchy."""
+    """How far an output moves with the inputs' last digits. On made-up inputs that can be far."""
     nudged = {
         key: one * np.float32(1 + 1e-5) if one.dtype == np.float32 else one for key, one in probe.items()
     }
@@ -155,13 +138,7 @@ def _rounding_noise(original: Original, probe: Arrays, name: str) -> float:
 def _first_difference(
     original: Original, process: Keras2Process, layers: Sequence[Any], probe: Arrays
 ) -> str:
-    calls: list[tuple[int, Any]] = []
     theirs: dict[int, list[tuple[Array, Array]]] = {}
-
-    def noted(index: int, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
-        calls.extend((index, one) for one in keras.tree.flatten(result) if tf.is_tensor(one))
-        return result
 
     def both(given: Tensors) -> Tensors:
         indices, arrays = process.ask("trace", [given[spec.name] for spec in original.signature.inputs])
@@ -169,14 +146,15 @@ def _first_difference(
             theirs.setdefault(index, []).append((value, mask))
         return original.forward(given)
 
-    with replaced([(layer, partial(noted, index, layer.call)) for index, layer in enumerate(layers)]):
+    with recorded_calls(dict(enumerate(layers))) as calls:
         original.run(both, probe)
-    for index, ours in calls:
-        if ours.dtype != tf.string and theirs.get(index):
-            (value, mask), own_mask = theirs[index].pop(0), get_keras_mask(ours)
-            layer = f"{layers[index].name!r} ({type(layers[index]).__name__})"
-            if _differs(np.asarray(ours), value):
-                return f"the first layer that computes something else is {layer}"
-            if _differs(np.asarray([] if own_mask is None else own_mask), mask):
-                return f"the first layer that differs is {layer}, which hands on another mask"
+    for index, _, result in calls:
+        for ours in filter(tf.is_tensor, keras.tree.flatten(result)):
+            if ours.dtype != tf.string and theirs.get(index):
+                (value, mask), own_mask = theirs[index].pop(0), get_keras_mask(ours)
+                layer = f"{layers[index].name!r} ({type(layers[index]).__name__})"
+                if _differs(np.asarray(ours), value):
+                    return f"the first layer that computes something else is {layer}"
+                if _differs(np.asarray([] if own_mask is None else own_mask), mask):
+                    return f"the first layer that differs is {layer}, which hands on another mask"
     return "its layers agree, and the operations after them do not"
