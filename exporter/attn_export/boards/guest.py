@@ -14,6 +14,7 @@ from attn_export.boards import sysroot
 from attn_export.boards.checker import checker_bytes
 from attn_export.boards.systems import BOARDS, SYSTEMS, System
 from attn_runtime.bundle.folder import Bundle
+from attn_runtime.bundle.manifest import Variant
 from attn_runtime.device import child
 from attn_runtime.errors import BAD_INPUT, INTERNAL_ERROR, AttnError
 from attn_runtime.interpreters import runtimes
@@ -50,15 +51,16 @@ def guest_python(
         }
         command = ["env", "-i", *(f"{name}={value}" for name, value in variables.items()), *qemu]
         # With -0 the script is sys.executable, so the guest's own child processes are emulated too.
+        cpu = "cortex-a7" if system.is_32_bit else board.cpu
         command += [
             "-cpu",
-            "cortex-a7" if system.is_32_bit else board.cpu,
+            cpu,
             "-L",
             str(prefix),
             "-0",
             str(script),
+            f"{root}/usr/bin/python{system.python}",
         ]
-        command.append(f"{root}/usr/bin/python{system.python}")
         script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
         script.chmod(0o700)
         yield script
@@ -76,47 +78,24 @@ def check_emulated(
             f"{system.title} has {', '.join(system.runtimes)}"
             f"{f', and --runtime is {runtime}' if runtime else ''}. Choose another --os or --runtime."
         )
-    results = []
-    for name in usable:
-        with guest_python(board, system_name, requirements_for(name, system)) as python:
-            # The checker is built afresh: the one in the bundle is code, and may come from anyone.
-            checker = python.with_name("check.pyz")
-            checker.write_bytes(checker_bytes())
-            command = [
-                python,
-                checker,
-                "check",
-                path.absolute(),
-                "--json",
-                "--runtime",
-                name,
-                "--variant",
-                chosen.name,
-            ]
-            process = subprocess.run(
-                [str(word) for word in command], capture_output=True, text=True, check=False
-            )
-        if process.returncode in (BAD_INPUT, INTERNAL_ERROR):
-            raise AttnError(f"on the emulated {BOARDS[board].title}: {child.cause_of_death(process)}")
-        if process.stdout:
-            fields = json.loads(process.stdout)
-            fields |= {
-                "parity": Parity.from_dict(fields["parity"]),
-                "core": f"emulated {fields['core']}, {system.title}",
-            }
-            results.append(CheckResult(**fields))
-        else:
-            crash = Parity(failures=(f"the interpreter crashed ({child.cause_of_death(process)})",))
-            results.append(
-                CheckResult(
-                    False,
-                    chosen.name,
-                    name,
-                    f"emulated {BOARDS[board].title}",
-                    chosen.min_snr,
-                    "none",
-                    crash,
-                    {},
-                )
-            )
-    return results
+    return [_check_on(path, board, system_name, name, chosen) for name in usable]
+
+
+def _check_on(path: Path, board: str, system_name: str, runtime: str, variant: Variant) -> CheckResult:
+    system, title = SYSTEMS[system_name], BOARDS[board].title
+    with guest_python(board, system_name, requirements_for(runtime, system)) as python:
+        # The checker is built afresh: the one in the bundle is code, and may come from anyone.
+        checker = python.with_name("check.pyz")
+        checker.write_bytes(checker_bytes())
+        words = ["check", str(path.absolute()), "--json", "--runtime", runtime, "--variant", variant.name]
+        process = subprocess.run([python, checker, *words], capture_output=True, text=True, check=False)
+    if process.returncode in (BAD_INPUT, INTERNAL_ERROR):
+        raise AttnError(f"on the emulated {title}: {child.cause_of_death(process)}")
+    if not process.stdout:
+        crash = Parity(failures=(f"the interpreter crashed ({child.cause_of_death(process)})",))
+        return CheckResult(
+            False, variant.name, runtime, f"emulated {title}", variant.min_snr, "none", crash, {}
+        )
+    fields = json.loads(process.stdout)
+    core, parity = f"emulated {fields['core']}, {system.title}", Parity.from_dict(fields["parity"])
+    return CheckResult(**fields | {"core": core, "parity": parity})

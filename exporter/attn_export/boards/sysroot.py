@@ -80,10 +80,9 @@ def site_of(system: System, requirements: Sequence[str]) -> Path:
         ]
         command = [sys.executable, "-m", "pip", "install", "--only-binary=:all:", f"--target={folder}"]
         command += [f"--python-version={system.python}", *(f"--platform={tag}" for tag in tags)]
-        _run(
-            f"{', '.join(requirements)} for {system.title}",
-            [*command, *["--no-deps"] * system.is_32_bit, *requirements],
-        )
+        if system.is_32_bit:  # its numpy comes from Debian
+            command.append("--no-deps")
+        _run(f"{', '.join(requirements)} for {system.title}", [*command, *requirements])
 
     key = hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:12]
     return cached(

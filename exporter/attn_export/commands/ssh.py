@@ -13,7 +13,6 @@ import zipfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,22 +31,18 @@ _BOOTSTRAP = (
 _SSH_FAILED, _NOT_FOUND = 255, 127
 
 
-def pip_needs() -> list[int] | None:
+def pip_needs() -> list[int]:
     """The oldest Python that runs the pip that we send."""
-    if not find_spec("pip"):
-        return None
     return [int(part) for part in re.findall(r"\d+", metadata.metadata("pip")["Requires-Python"])[:2]]
 
 
 def _installer() -> bytes:
     """The runtime, and pip for a Python that has none."""
-    buffer, spec = io.BytesIO(checker_bytes()), find_spec("pip")
-    if spec and spec.origin:
-        package = Path(spec.origin).parent
-        with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            for path in sorted(package.rglob("*")):
-                if "__pycache__" not in path.parts and path.suffix != ".exe":
-                    archive.write(path, path.relative_to(package.parent))
+    buffer, package = io.BytesIO(checker_bytes()), Path(str(metadata.distribution("pip").locate_file("pip")))
+    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in sorted(package.rglob("*")):
+            if "__pycache__" not in path.parts and path.suffix != ".exe":
+                archive.write(path, path.relative_to(package.parent))
     return buffer.getvalue()
 
 

@@ -106,9 +106,8 @@ class RecurrentSite(Site):
         training: Any = None,
     ) -> Any:
         inputs, recurrent = (plan.projections[name] for name in self.names)
-        zeros = [tf.zeros([sequences.shape[0], self.layer.units])] * (
-            1 + isinstance(self.layer, keras.layers.LSTM)
-        )
+        units, is_lstm = self.layer.units, isinstance(self.layer, keras.layers.LSTM)
+        zeros = [tf.zeros([sequences.shape[0], units])] * (2 if is_lstm else 1)
         start = zeros if initial_state is None else keras.tree.flatten(initial_state)
 
         def advance(dialect: Dialect, given: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
@@ -116,8 +115,8 @@ class RecurrentSite(Site):
             return [after[0], *after]
 
         given = dialect.project(sequences, inputs)
-        parts = [given] if len(zeros) == 2 else tf.split(given, 3, -1)
-        return run_recurrence(self.layer, dialect, advance, parts, start, mask, recurrent.kernel.size)
+        parts = [given] if is_lstm else tf.split(given, 3, -1)
+        return run_recurrence(self.layer, dialect, advance, parts, start, mask, units, recurrent.kernel.size)
 
 
 def run_recurrence(
@@ -127,13 +126,14 @@ def run_recurrence(
     sequences: Sequence[Tensor],
     start: Sequence[Tensor],
     mask: Any,
+    width: int,
     weights: int,
 ) -> Any:
-    """What Keras's RNN does around its cell. `advance` gives a step's output, then its states."""
-    width = layer.compute_output_shape(sequences[0].shape)
-    size, mask = (width[0] if layer.return_state else width)[-1], keras.tree.flatten(mask)[0]
+    """What Keras's RNN does around its cell. `advance` gives an output of this `width`, then the states."""
+    mask = keras.tree.flatten(mask)[0]
     by_step = [tf.transpose(one, [1, 0, 2]) for one in sequences]
-    by_step += [] if mask is None else [tf.transpose(tf.cast(mask, tf.float32))[..., None]]
+    if mask is not None:
+        by_step.append(tf.transpose(tf.cast(mask, tf.float32))[..., None])
     by_step = [tf.reverse(one, [0]) for one in by_step] if layer.go_backwards else by_step
 
     def step(dialect: Dialect, before: Sequence[Tensor], now: Sequence[Tensor]) -> list[Tensor]:
@@ -143,6 +143,6 @@ def run_recurrence(
         kept = [0.0 if layer.zero_output_for_mask else before[0], *before[1:]]
         return [old + now[-1] * (new - old) for old, new in zip(kept, after, strict=True)]
 
-    outputs, last = dialect.recur(step, by_step, [tf.zeros([sequences[0].shape[0], size]), *start], weights)
+    outputs, last = dialect.recur(step, by_step, [tf.zeros([sequences[0].shape[0], width]), *start], weights)
     result = outputs if layer.return_sequences else last[0]
     return (result, *last[1:]) if layer.return_state else result

@@ -34,7 +34,7 @@ class TensorFile:
                 f"{self.label} has no tensor {name!r}. It has {_some(self.names)}. Save that one too."
             )
         with _explained(self.label):
-            stored = _with_bfloat16(np.asarray(self._readers[name]()))
+            stored = read_dataset(self._readers[name]())
         if "float" not in stored.dtype.name or stored.dtype.itemsize == 1:
             raise AttnError(
                 f"{name} in {self.label} has type {stored.dtype}; expected float16, bfloat16 or wider."
@@ -62,13 +62,10 @@ class TensorFile:
         return TensorFile(self.label, {rename(name): reader for name, reader in self._readers.items()})
 
 
-def _with_bfloat16(stored: Array) -> Array:
-    """Neither .npz nor HDF5 knows that type, so they keep it as two opaque bytes."""
-    return stored.view(ml_dtypes.bfloat16) if stored.dtype == np.dtype("V2") else stored
-
-
 def read_dataset(dataset: Any) -> Array:
-    return _with_bfloat16(np.asarray(dataset))
+    """Neither .npz nor HDF5 knows bfloat16, so they keep it as two opaque bytes."""
+    stored = np.asarray(dataset)
+    return stored.view(ml_dtypes.bfloat16) if stored.dtype == np.dtype("V2") else stored
 
 
 def _some(names: Sequence[str]) -> str:

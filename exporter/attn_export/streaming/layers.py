@@ -60,19 +60,6 @@ def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = N
     return tf.reshape(y, [*inputs.shape[:2], *y.shape[1:]])
 
 
-class _Flattened:
-    """A recurrent layer as `run_recurrence` takes it: each position's output is a vector."""
-
-    def __init__(self, layer: Any, width: int) -> None:
-        self._layer, self._width = layer, width
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-    def compute_output_shape(self, shape: Any) -> Any:
-        return [(self._width,)] if self._layer.return_state else (self._width,)
-
-
 def _recurrent(
     dialect: Dialect,
     layer: Any,
@@ -95,7 +82,7 @@ def _recurrent(
         return [tf.reshape(one, [*given[0].shape[:-1], -1]) for one in keras.tree.flatten(results)]
 
     rows, first = tf.reshape(sequences, [batch, length, -1]), [tf.reshape(one, [batch, -1]) for one in states]
-    results = run_recurrence(_Flattened(layer, math.prod(shape)), dialect, advance, [rows], first, mask, 0)
+    results = run_recurrence(layer, dialect, advance, [rows], first, mask, math.prod(shape), weights=0)
     output, *last = keras.tree.flatten(results)
     output = tf.reshape(output, [*output.shape[:-1], *shape])
     last = [tf.reshape(one, like.shape) for one, like in zip(last, states, strict=False)]

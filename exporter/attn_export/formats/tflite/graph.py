@@ -85,18 +85,9 @@ def append(model: Any, other: Any) -> None:
         getattr(model, name).extend(getattr(other, name))
 
 
-class _Pool:
-    """A list that holds each distinct item once."""
-
-    def __init__(self) -> None:
-        self.items: list[Any] = []
-        self._indices: dict[Any, int] = {}
-
-    def add(self, key: Any, item: Any) -> int:
-        if key not in self._indices:
-            self._indices[key] = len(self.items)
-            self.items.append(item)
-        return self._indices[key]
+def _pooled(pool: dict[Any, tuple[int, Any]], key: Any, item: Any) -> int:
+    """The index of the first item that was added under this key."""
+    return pool.setdefault(key, (len(pool), item))[0]
 
 
 class _Shared:
@@ -153,21 +144,23 @@ def _sharing(subgraph: Any, written: dict[Any, int]) -> Any:
 
 def serialize(model: Any) -> bytes:
     """Write the model with each buffer, tensor and operator code once, and nothing that is unused."""
-    buffers, codes = _Pool(), _Pool()
-    buffers.add(None, schema.BufferT())  # by convention buffer 0 is empty
+    codes: dict[Any, tuple[int, Any]] = {}
+    buffers = {None: (0, schema.BufferT())}  # by convention buffer 0 is empty
     for subgraph in model.subgraphs:
         for tensor in subgraph.tensors:
             buffer = model.buffers[tensor.buffer]
-            is_empty = buffer.data is None or not len(buffer.data)
-            tensor.buffer = buffers.add(None if is_empty else hashlib.sha256(buffer.data).digest(), buffer)
+            key = (
+                None if buffer.data is None or not len(buffer.data) else hashlib.sha256(buffer.data).digest()
+            )
+            tensor.buffer = _pooled(buffers, key, buffer)
         for operator in subgraph.operators:
             code = model.operatorCodes[operator.opcodeIndex]
-            operator.opcodeIndex = codes.add((code.builtinCode, code.version), code)
+            operator.opcodeIndex = _pooled(codes, (code.builtinCode, code.version), code)
     for entry in model.metadata or ():
-        entry.buffer = buffers.add(entry.name, model.buffers[entry.buffer])
-    model.buffers, model.operatorCodes = buffers.items, codes.items
+        entry.buffer = _pooled(buffers, entry.name, model.buffers[entry.buffer])
+    model.buffers, model.operatorCodes = ([item for _, item in pool.values()] for pool in (buffers, codes))
     model.metadataBuffer, model.description = None, "attn-export"
-    builder = _Builder(sum(len(buffer.data) for buffer in buffers.items[1:]) + (1 << 20))
+    builder = _Builder(sum(len(buffer.data) for buffer in model.buffers[1:]) + (1 << 20))
     written: dict[Any, int] = {}
     shared = copy.copy(model)
     shared.subgraphs = [_sharing(subgraph, written) for subgraph in model.subgraphs]

@@ -30,7 +30,7 @@ class Interface:
     def signature(self, batch: int, lengths: tuple[int, ...]) -> Signature:
         """Still without its outputs, and with one length for every free axis."""
         varies = any(spec.length_axes for spec in self.inputs)
-        return Signature(self.inputs, (), batch, (Axis(SEQ, lengths),) * varies)
+        return Signature(self.inputs, (), batch, (Axis(SEQ, lengths),) if varies else ())
 
 
 def _predict(model: Any, inputs: Any) -> Any:
@@ -91,8 +91,12 @@ def _is_symbolic(model: Any) -> bool:
 
 def _leaf_names(structure: Any, fallback: list[str]) -> list[str]:
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
-    keyed = isinstance(structure, dict)
-    names = ["_".join(map(str, path)) for path in paths] if keyed else fallback
+    return unique_names(
+        ["_".join(map(str, path)) for path in paths] if isinstance(structure, dict) else fallback
+    )
+
+
+def unique_names(names: list[str]) -> list[str]:
     return [name if name not in names[:index] else f"{name}_{index}" for index, name in enumerate(names)]
 
 

@@ -20,6 +20,7 @@ from attn_export.sources.keras.interface import interface_of
 from attn_export.sources.keras.lengths import signature_of
 from attn_export.sources.keras.precision import is_narrow
 from attn_export.sources.keras.text.vocabulary import text_signature, with_text
+from attn_export.sources.keras.user_code import is_from_keras_2
 from attn_export.sources.metadata import as_classifier
 from attn_export.sources.names import choose_layer
 from attn_runtime.bundle.signature import Role, Signature
@@ -27,6 +28,7 @@ from attn_runtime.bundle.task import Classification, Task
 from attn_runtime.errors import AttnError
 
 _PROBE_LENGTH = 8
+_SAVE_IT = "It is from Keras 2: save it as .h5 or .keras, and export that file."
 _PREPROCESSED = "The model's preprocessor is not in the file. Give the file what that preprocessor returns."
 _WIDENED = "The model computes in 16 bits. The original here is the same weights, run in float32."
 
@@ -124,8 +126,7 @@ def _task(signature: Signature) -> Task:
 
 def from_object(built: Any, options: Options, data: Data | None) -> Original:
     if not isinstance(built, keras.layers.Layer):
-        is_older = any(kind.__module__.startswith("tf_keras.") for kind in type(built).__mro__)
-        advice = " It is from Keras 2: save it as .h5 or .keras, and export that file." * is_older
+        advice = f" {_SAVE_IT}" if is_from_keras_2(built) else ""
         raise AttnError(f"the source is a {type(built).__name__}; expected a Keras 3 layer or model.{advice}")
     if attention_layers.is_attention(built):
         return single_layer.from_layer(built, options, data)

@@ -34,13 +34,13 @@ class _Widened(keras.DTypePolicy):
         return super().convert_input(x, autocast, self._widened(dtype))
 
 
-def _to_float32(x: Tensor) -> Tensor:
+def to_float32(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float32)
 
 
 def _wide_inputs(convert: Callable[[list[Tensor]], list[Tensor]], given: list[Tensor]) -> list[Tensor]:
     pairs = zip(given, convert(given), strict=True)
-    return [_to_float32(x) if y is not None and y.dtype.name in HALVES else y for x, y in pairs]
+    return [to_float32(x) if y is not None and y.dtype.name in HALVES else y for x, y in pairs]
 
 
 def _changes(layers: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -56,7 +56,7 @@ def _changes(layers: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
         for operation in graph.operations:
             is_cast = type(operation).__name__ == "Cast" and not isinstance(operation, keras.layers.Layer)
             if is_cast and operation.dtype in HALVES:
-                yield operation, {"call": in_this_thread(_to_float32, operation.call)}
+                yield operation, {"call": in_this_thread(to_float32, operation.call)}
 
 
 def is_narrow(model: Any) -> bool:
@@ -69,6 +69,6 @@ def in_float32(model: Any, forward: Forward) -> Forward:
     def widened(inputs: Tensors) -> Tensors:
         with overridden(_changes(layers)):
             outputs = forward(inputs)
-        return {name: _to_float32(y) if y.dtype.name in HALVES else y for name, y in outputs.items()}
+        return {name: to_float32(y) if y.dtype.name in HALVES else y for name, y in outputs.items()}
 
     return widened

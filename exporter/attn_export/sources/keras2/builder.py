@@ -12,8 +12,10 @@ import keras
 from attn_export.model.attention_layers import is_attention
 from attn_export.sources.keras.classes import RENAMED, stock_layer
 from attn_export.sources.keras.contents import Contents, Entry
+from attn_export.sources.keras.interface import unique_names
+from attn_export.sources.keras.precision import to_float32
 from attn_export.sources.keras2.functional import Functional, map_references, references, unwrapped
-from attn_export.sources.keras2.operators import hard_sigmoid, to_float32
+from attn_export.sources.keras2.operators import hard_sigmoid
 from attn_export.sources.keras2.weights import load_weights
 
 _FOR_TRAINING = ("_initializer", "_regularizer", "_constraint", "dropout", "noise_shape", "rng_type")
@@ -147,14 +149,12 @@ def _outputs(body: Any, inputs: Any, config: dict[str, Any]) -> Any:
     """Under the names that they had."""
     (first, *others), sinks = body.wiring.steps.values(), references(config["output_layers"])
     if not others and is_attention(first) and not isinstance(first, keras.layers.MultiHeadAttention):
-        results = keras.tree.flatten(
-            first(inputs)
-        )  # a model that only wraps a layer is exported as that layer
+        # A model that only wraps a layer is exported as that layer.
+        results = keras.tree.flatten(first(inputs))
         return [results[index] for _, _, index in sinks]
     outputs = body(inputs)
     if isinstance(outputs, dict):
         return outputs
-    names = [name.replace("/", "_") for name, *_ in sinks]
-    names = [name if name not in names[:index] else f"{name}_{index}" for index, name in enumerate(names)]
+    names = unique_names([name.replace("/", "_") for name, *_ in sinks])
     pairs = zip(names, keras.tree.flatten(outputs), strict=True)
     return unwrapped([keras.layers.Identity(name=name)(output) for name, output in pairs])

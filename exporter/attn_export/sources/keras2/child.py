@@ -8,6 +8,7 @@ import runpy
 import sys
 from collections.abc import Iterator
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -58,6 +59,8 @@ def _only_given_mask(*inputs: Any, attention_mask: Any = None, **others: Any) ->
 
 
 class Judge:
+    """The order of calls: `define`, `load`, then `vectorize` for a text model or `choose` for one layer."""
+
     def __init__(self) -> None:
         self.custom: dict[str, Any] = {}
         self.ids: Any = None  # what the TextVectorization layer is made to return
@@ -159,23 +162,22 @@ _FAILURES = {
 
 
 def main() -> None:
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # users' files print
+    parent = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # users' files may read their input
     sys.modules |= {name[3:]: one for name, one in sys.modules.items() if name.split(".")[0] == "tf_keras"}
     judge = Judge()
     while True:
         try:
-            request, arrays = receive(requests)
-        except EOFError:
+            request, arrays = receive(parent)
+        except (EOFError, OSError):
             return
         try:
             value, results = getattr(judge, request["method"])(arrays, **request["settings"])
-            send(replies, {"value": value}, list(map(np.asarray, results)))
+            send(parent, {"value": value}, list(map(np.asarray, results)))
         except (Exception, SystemExit) as error:  # users' code may raise anything
             cause = " ".join(str(error).split("Call arguments received")[0].split())[-400:]
             failure = _FAILURES.get(request["method"], "it cannot run the model:")
-            send(replies, {"error": f"{failure} {type(error).__name__}: {cause}"})
+            send(parent, {"error": f"{failure} {type(error).__name__}: {cause}"})
 
 
 if __name__ == "__main__":

@@ -1,29 +1,24 @@
-"""What goes through the pipes: a line of JSON, then arrays as an .npz file. Neither can hold code."""
+"""What the two processes exchange: JSON, then arrays as an .npz file. Neither can hold code."""
 
 from __future__ import annotations
 
 import io
 import json
 from collections.abc import Sequence
-from typing import IO, Any
+from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
 from attn_runtime.arrays import Array
 
 
-def send(pipe: IO[bytes], fields: dict[str, Any], arrays: Sequence[Any] = ()) -> None:
+def send(connection: Connection, fields: dict[str, Any], arrays: Sequence[Any] = ()) -> None:
     np.savez(packed := io.BytesIO(), *arrays)
-    pipe.write(json.dumps([fields, packed.tell()]).encode() + b"\n")
-    pipe.write(packed.getbuffer())
-    pipe.flush()
+    connection.send_bytes(json.dumps(fields).encode())
+    connection.send_bytes(packed.getbuffer())
 
 
-def receive(pipe: IO[bytes]) -> tuple[dict[str, Any], list[Array]]:
-    line = pipe.readline()
-    if not line.endswith(b"\n"):
-        raise EOFError
-    fields, size = json.loads(line)
-    if len(packed := pipe.read(size)) < size:
-        raise EOFError
-    return fields, list(np.load(io.BytesIO(packed), allow_pickle=False).values())
+def receive(connection: Connection) -> tuple[dict[str, Any], list[Array]]:
+    fields, packed = json.loads(connection.recv_bytes()), io.BytesIO(connection.recv_bytes())
+    return fields, list(np.load(packed, allow_pickle=False).values())

@@ -31,10 +31,6 @@ def hard_sigmoid(x: Tensor) -> Tensor:
     return tf.clip_by_value(0.2 * x + 0.5, 0, 1)
 
 
-def to_float32(x: Tensor) -> Tensor:
-    return tf.cast(x, tf.float32)
-
-
 def _sliced(value: Any) -> Any:
     if isinstance(value, dict):
         return slice(value["start"], value["stop"], value["step"])

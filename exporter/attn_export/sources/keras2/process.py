@@ -8,7 +8,8 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
@@ -25,23 +26,22 @@ class Keras2Process:
         self.close = weakref.finalize(self, stack.close)
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         settings = {"TF_USE_LEGACY_KERAS": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        with (self.folder / "log").open("wb") as log:
+        ours, theirs = Pipe()
+        self._connection = stack.enter_context(ours)
+        command = [sys.executable, "-P", "-m", f"{__package__}.child"]
+        with theirs, (self.folder / "log").open("wb") as log:
             self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | settings,
+                command, stdin=theirs.fileno(), stdout=log, stderr=log, env=os.environ | settings
             )
-        stack.callback(_end, self.child)
+        stack.callback(self.child.wait)
+        stack.callback(self.child.kill)
 
     def ask(self, method: str, arrays: Sequence[Any] = (), **settings: Any) -> tuple[Any, list[Array]]:
         """Call a method of `child.Judge`."""
-        assert self.child.stdin and self.child.stdout
         try:
-            send(self.child.stdin, {"method": method, "settings": settings}, arrays)
-            reply, results = receive(self.child.stdout)
-        except (EOFError, BrokenPipeError):
+            send(self._connection, {"method": method, "settings": settings}, arrays)
+            reply, results = receive(self._connection)
+        except (EOFError, OSError):
             last = (self.folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
             raise AttnError(
                 f"tf-keras, which judges {self.label}, ended with status {self.child.wait()}: {last[:300]}"
@@ -49,9 +49,3 @@ class Keras2Process:
         if "error" in reply:
             raise AttnError(f"{self.label} is from Keras 2, so tf-keras is its judge, and {reply['error']}")
         return reply["value"], results
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    child.kill()
-    with suppress(BrokenPipeError), child:  # closes its pipes, and waits
-        pass
