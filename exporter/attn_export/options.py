@@ -105,7 +105,8 @@ class Options:
         return [flag for flag, given in flags.items() if given]
 
     def require_whole_model(self) -> None:
-        flags = self.layer_flags + ["--heads"] * bool(self.heads) + ["--d-model"] * bool(self.d_model)
+        sizes = {"--heads": self.heads, "--d-model": self.d_model}
+        flags = [*self.layer_flags, *(flag for flag, size in sizes.items() if size)]
         if flags:
             raise AttnError(
                 f"{flags[0]} describes a single layer, and the source is a whole model with its own sizes "

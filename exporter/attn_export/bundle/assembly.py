@@ -20,16 +20,17 @@ from attn_runtime.errors import AttnError
 from attn_runtime.verify.measures import MAX_DB
 from attn_runtime.verify.parity import Parity
 
-TELLING_DB = 12.0  # on samples that the host gets less right than this, a wrong kernel could hide
+TELLING_DB = 12.0  # on samples with a lower SNR on this computer, a device's wrong kernel could go unnoticed
 
 
 def _clarity(parity: Parity, min_snr: float) -> float:
-    """How far above TELLING_DB, or a lower threshold, the file is on some samples."""
+    """By how many dB the file exceeds TELLING_DB, or its own threshold if that is lower, on some samples."""
     if "comparable" in parity.margins or not parity.margins:
         raise AttnError(parity.failures[0])
     kept = [db for rule, db in parity.margins.items() if rule.endswith(("/all", "/equal"))]
     varies = any(one.variation_snr_db is not None for one in parity.outputs.values()) or parity.agreement
-    return min(kept) + max(min_snr - TELLING_DB, 0) - MAX_DB * (not varies)
+    margin = min(kept) + max(min_snr - TELLING_DB, 0)
+    return margin if varies else margin - MAX_DB  # samples that all get one answer prove little
 
 
 def _recorded(draft: Draft, files: Sequence[Candidate]) -> dict[str, list[Arrays]]:

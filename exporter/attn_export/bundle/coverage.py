@@ -56,9 +56,8 @@ def coverage_of(survey: Survey, plan: Plan | IntegerLayer, model: ModelFile) -> 
         )
         for reason, parts in by_reason.items()
     ]
-    in_work = max(1 - sum(one.multiply_adds for one in leftovers), 0) * any(
-        one.multiply_adds for one in survey.costs
-    )
+    has_products = any(cost.multiply_adds for cost in survey.costs)
+    in_work = max(1 - sum(one.multiply_adds for one in leftovers), 0) if has_products else 0
     large = [one for one in leftovers if max(one.bytes, one.multiply_adds) >= MIN_SHARE]
     large.sort(key=lambda one: -max(one.bytes, one.multiply_adds))
     return Coverage(in_bytes, in_work, tuple(large[:LEFTOVERS]))

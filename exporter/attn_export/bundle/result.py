@@ -53,11 +53,12 @@ class ParityError(AttnError):
 
     def __init__(self, result: ExportResult) -> None:
         failures = "; ".join(failure for model in result.models for failure in model.parity.failures)
-        ways = ["give typical inputs with --calibration"] * (result.samples_origin != "user")
+        ways = [] if result.samples_origin == "user" else ["give typical inputs with --calibration"]
         if "prove nothing" in failures:
             ways.append("check that the model has its trained weights")
         else:
-            ways += ["choose a wider precision"] * any(model.name != "float32" for model in result.models)
+            if any(model.name != "float32" for model in result.models):
+                ways.append("choose a wider precision")
             ways.append("lower --min-snr if you can accept this error")
         super().__init__(
             f"parity failed, so nothing was written: {failures}. To go on, {', or '.join(ways)}."
@@ -87,7 +88,8 @@ def _model_text(model: ModelResult, origin: str) -> str:
         display.parity_text(model.parity),
     ]
     kinds = sorted({kind for kind in model.sites.values() if kind in ("int4", "int8")})
-    lines += [f"  {line}" for line in coverage_lines(model.coverage, " and ".join(kinds)) if kinds]
+    if kinds:
+        lines += [f"  {line}" for line in coverage_lines(model.coverage, " and ".join(kinds))]
     if model.float_sites:
         lines.append(f"  kept in float to reach the threshold: {', '.join(model.float_sites)}")
     return "\n".join(lines)

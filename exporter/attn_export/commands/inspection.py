@@ -95,9 +95,8 @@ def _xnnpack_text(found: dict[str, Any]) -> str:
     if "error" in found:
         return f"unknown; LiteRT could not load the file here: {found['error']}"
     left = ", ".join(f"{count} {name}" for name, count in found["left"].items())
-    return f"takes {found['taken']} of the main graph's {found['operators']} operators on LiteRT" + (
-        left and f"; leaves {left}"
-    )
+    taken = f"takes {found['taken']} of the main graph's {found['operators']} operators on LiteRT"
+    return f"{taken}; leaves {left}" if left else taken
 
 
 def inspection_text(found: Inspection) -> str:

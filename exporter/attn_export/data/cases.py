@@ -45,13 +45,14 @@ def for_every_graph(samples: Sequence[Arrays], signature: Signature) -> list[Arr
     for graph in signature.graphs:
         added += [_resized(signature, one, graph) for one in islice(donors, max(rows - counts[graph], 0))]
     if signature.pads and all(one in signature.graphs for one in lengths):
-        short = tuple(axis.lengths[0] - (axis.lengths[0] + 2) // 4 * axis.pads for axis in signature.axes)
+        firsts = ((axis.lengths[0], axis.pads) for axis in signature.axes)
+        short = tuple(length - (length + 2) // 4 if pads else length for length, pads in firsts)
         added += [_resized(signature, one, short) for one in islice(donors, MIN_ROWS)]
     return [*samples, *added]
 
 
 def beginnings(samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:
-    """For a decoder, the start of each: every position is a whole vocabulary, and a step to run."""
+    """A decoder's samples, cut short: each position costs a step and a whole vocabulary of logits."""
     if not signature.only_streams:
         return list(samples)
     return [inputs.trim(signature, signature.inputs, one, (DECODED_TOKENS,)) for one in samples]

@@ -62,8 +62,12 @@ def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any
         else f"holds {'audio' if data.is_audio else 'images'}, and this source takes none"
     )
     expected = ", ".join(f"{one.name} {one.shape_text()}" for one in original.signature.inputs)
-    others = "text, or " * bool(original.read_text) + "a folder of images, or " * isinstance(settings, Images)
-    others += "a folder of recordings, or " * hears(settings)
+    accepted = {
+        "text": original.read_text,
+        "a folder of images": isinstance(settings, Images),
+        "a folder of recordings": hears(settings),
+    }
+    others = "".join(f"{form}, or " for form, is_accepted in accepted.items() if is_accepted)
     raise AttnError(f"{data.label} {found}. Give {others}.npy or .npz arrays: {expected}.")
 
 

@@ -56,7 +56,7 @@ def _traced(body: Callable[[Tensors], Any], signature: Signature, lengths: Lengt
         if isinstance(error, AttnError) and "Exception encountered" not in str(error):
             raise  # ours, unless Keras has wrapped it to name a layer
         where = "".join(f" and length {length}" for length in lengths)
-        advice = " If it takes other lengths only, name them with --seq-len." * bool(lengths)
+        advice = " If it takes other lengths only, name them with --seq-len." if lengths else ""
         raise LayerError(
             f"the model cannot run as a static graph at batch {signature.batch}{where}: "
             f"{keras_message(error).rstrip('.')}.{advice}"

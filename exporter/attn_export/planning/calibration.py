@@ -69,5 +69,5 @@ def calibrate(survey: Survey, data: Data | None, options: Options, progress: Pro
     if seen:
         return Calibration(seen, divided)
     too_few = "The data is too little to calibrate on, so it only checked parity. Give at least 40 samples."
-    notes = (*divided.notes, *[too_few] * bool(data and wanted))
+    notes = (*divided.notes, too_few) if data and wanted else divided.notes
     return Calibration(seen, replace(divided, calibration=0, notes=notes))

@@ -66,7 +66,7 @@ class _Simulation:
 
     def fill(self, x: _Tensor, keep: Array | list[int], level: int) -> _Tensor:
         kept = np.reshape(np.asarray(self.mask), keep) if isinstance(keep, list) else keep
-        filler = (level - x.grid.zero) * x.grid.scale if x.grid else -1e30 * (level == -128)
+        filler = (level - x.grid.zero) * x.grid.scale if x.grid else -1e30 if level == -128 else 0
         return _Tensor(np.where(kept, x.values, np.float32(filler)), x.grid)
 
 

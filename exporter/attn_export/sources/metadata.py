@@ -97,7 +97,7 @@ def with_images(original: Original, pixel_range: Sequence[float] | None) -> Orig
             raise AttnError(
                 f"--pixel-range is for a Keras model with one input of [batch, height, width, 1 or 3]; this "
                 f"source takes {', '.join(one.shape_text() for one in original.signature.inputs)}"
-                f"{', prepared as it says itself' * is_image}. Leave the flag out."
+                f"{', prepared as it says itself' if is_image else ''}. Leave the flag out."
             )
         return original
     if pixel_range is None and (spec.dtype == "uint8" or _rescales(original.root)):

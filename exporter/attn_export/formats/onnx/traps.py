@@ -19,6 +19,7 @@ _UINT8_BY_INT8 = (
     "QLinearMatMul",
     "DequantizeLinear",
 )
+_MASK_INPUTS = {"Attention": 3, "MultiHeadAttention": 4, "QAttention": 5}
 _ORT_1_16 = {"ir": 9, "ai.onnx": 19}
 _ORT_1_32 = {"ir": 14, "ai.onnx": 28}
 
@@ -47,11 +48,8 @@ def _operator_traps(model: ModelFile, operator: Operator) -> Iterator[Trap]:
     one_row = bool(model.inputs) and model.inputs[0].shape[:1] == (1,)
     # onnxruntime has a few operators of its own in the standard domain.
     if not domain and not onnx.defs.has(kind) and "LayerNormalization" not in kind:
-        yield Trap(
-            REFUSED,
-            _ORT,
-            f"{kind} is no ONNX operator" + " (tf2onnx makes it of exact GELU)" * (kind == "Erfc"),
-        )
+        origin = " (tf2onnx makes it of exact GELU)" if kind == "Erfc" else ""
+        yield Trap(REFUSED, _ORT, f"{kind} is no ONNX operator{origin}")
     elif kind in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul") and not one_row:
         yield Trap(
             CAUTION, _ORT, "dynamic int8 has one scale for the whole batch, so a loud row disturbs the others"
@@ -66,9 +64,7 @@ def _operator_traps(model: ModelFile, operator: Operator) -> Iterator[Trap]:
         )
     elif kind == "Attention" and not domain:
         yield Trap(CAUTION, _ORT, "Attention needs release 1.23, which misreads a [1, 1, 1, keys] mask")
-    elif operator.input(
-        {"Attention": 3, "MultiHeadAttention": 4, "QAttention": 5}.get(kind, len(operator.inputs))
-    ):
+    elif kind in _MASK_INPUTS and operator.input(_MASK_INPUTS[kind]):
         yield Trap(
             CAUTION, _ORT, f"{kind} masks by adding -10000, so a fully masked row attends to everything"
         )

@@ -48,10 +48,7 @@ def _probes(signature: Signature, lengths: Lengths, data: Data | None) -> Iterat
         yield probe
     if ids := [spec.name for spec in signature.inputs if spec.role is Role.TOKENS and spec.length_axes]:
         # A zero id among real ones. Keras's attention gives it the mean of all positions, padding included.
-        yield probe | {
-            name: probe[name] * (np.indices(probe[name].shape)[1] != 1).astype(probe[name].dtype)
-            for name in ids
-        }
+        yield probe | {name: np.where(np.indices(probe[name].shape)[1] == 1, 0, probe[name]) for name in ids}
 
 
 def _at_real_tokens(signature: Signature, feed: Arrays, outputs: Arrays) -> Arrays:

@@ -41,8 +41,10 @@ def reduction(step: Step, operation: Any, values: Sequence[Value]) -> list[Value
     if isinstance(value, Scores):
         return [scores.over_keys(operation, value, axes)]
     assert isinstance(value, Chunk)
-    drops = len(operation.outputs[0].shape) < len(value.shape)
-    return _apart(step, operation, values, axes, -sum(axis < value.axis for axis in axes) * drops)
+    keeps_axes = len(operation.outputs[0].shape) == len(value.shape)
+    return _apart(
+        step, operation, values, axes, 0 if keeps_axes else -sum(axis < value.axis for axis in axes)
+    )
 
 
 def along_the_last(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -76,21 +78,14 @@ def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     if operation.get_attr("batch_dims"):
         raise CannotStream("it gathers with batch_dims")
     if isinstance(table, Chunk):
-        return _apart(
-            step, operation, values, [axis], (len(operation.inputs[1].shape) - 1) * (axis < table.axis)
-        )
+        shift = len(operation.inputs[1].shape) - 1 if axis < table.axis else 0
+        return _apart(step, operation, values, [axis], shift)
     return _apart(step, operation, values, [], axis)
 
 
 def one_hot(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    chunk = values[0]
-    return _apart(
-        step,
-        operation,
-        values,
-        [],
-        int(isinstance(chunk, Chunk) and 0 <= operation.get_attr("axis") <= chunk.axis),
-    )
+    is_before_time = isinstance(values[0], Chunk) and 0 <= operation.get_attr("axis") <= values[0].axis
+    return _apart(step, operation, values, [], 1 if is_before_time else 0)
 
 
 def by_image(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:

@@ -140,7 +140,7 @@ def plain_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
 
 def split(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     """Split, SplitV and Unpack."""
-    source = int(operation.type == "Split")
+    source = 1 if operation.type == "Split" else 0  # which input is split; Split takes its axis first
     before, start, parts = tuple(operation.inputs[source].shape), 0, []
     is_unpack = operation.type == "Unpack"
     axis = operation.get_attr("axis") if is_unpack else constant_of(values[0 if source else 2])
@@ -201,7 +201,7 @@ def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
             raise CannotStream("it joins other tokens to the sequence")
         return [_with_history(step, chunk, front.shape[axis], float(front.constant.flat[0]))]
     tensors = [step.beside(one, chunk, chunk.axis, stretched=True) for one in parts]
-    time = chunk.axis + (is_pack and axis <= chunk.axis)
+    time = chunk.axis + 1 if is_pack and axis <= chunk.axis else chunk.axis
     if is_pack:
         tensors = [tf.reshape(one, opened([*shape[:axis], 1, *shape[axis + 1 :]], time)) for one in tensors]
     return [replace(chunk, tensor=tf.concat(tensors, axis), shape=shape, axis=time)]
