@@ -7,6 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import attn_runtime
+from attn_export.options import Options
+from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests import user_code
 from tests.reference import normal, snr
@@ -176,3 +178,10 @@ def test_lengths_must_be_known_and_possible(export):
             export(model, **options)
     with pytest.raises(AttnError, match="length 7; this model takes 8"):
         attn_runtime.load(export(free, seq_len=8).bundle).run(normal(1, 7, 64))
+
+
+def test_the_description_counts_attention_that_cannot_be_exported_alone():
+    x = keras.Input((4, 8))
+    y = layers.Dense(8)(x)
+    for output, ending in ((y, "72 weights"), (layers.Attention()([y, y]), "1 attention layer(s)")):
+        assert open_source(keras.Model(x, output), Options(), None).description.endswith(ending)

@@ -28,6 +28,8 @@ from attn_runtime.bundle.task import Classification, Task
 from attn_runtime.errors import AttnError
 
 _PROBE_LENGTH = 8
+# These count as attention, but cannot be exported alone. AdditiveAttention is an Attention.
+_OTHER_ATTENTION = (keras.layers.Attention, keras.layers.GroupQueryAttention)
 _SAVE_IT = "It is from Keras 2: save it as .h5 or .keras, and export that file."
 _PREPROCESSED = "The model's preprocessor is not in the file. Give the file what that preprocessor returns."
 _WIDENED = "The model computes in 16 bits. The original here is the same weights, run in float32."
@@ -49,9 +51,9 @@ def from_model(model: Any, options: Options, data: Data | None) -> Original:
     signature = (
         text_signature(interface.text, options, signature_for) if interface.text else signature_for(options)
     )
-    description = (
-        f"Keras model {model.name!r}, {model.count_params():,} weights, {len(layers)} attention layer(s)"
-    )
+    description = f"Keras model {model.name!r}, {model.count_params():,} weights"
+    if count := len(layers) + sum(isinstance(layer, _OTHER_ATTENTION) for layer in walk(model).values()):
+        description += f", {count} attention layer(s)"
     operations = _operations(model)
     notes = [
         f"Input {spec.name!r} is a mask, as its zeros hide positions. If you leave it out, it is all ones."
