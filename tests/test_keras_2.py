@@ -18,7 +18,7 @@ from tf_keras import layers
 import attn_export
 import attn_runtime
 from attn_export.options import Options
-from attn_export.sources.keras.classes import _resembles
+from attn_export.sources.keras.classes import _has_stock_settings
 from attn_export.sources.keras2 import process
 from attn_export.sources.keras2.builder import UnknownClass, _Builder
 from attn_export.sources.loader import open_source
@@ -329,7 +329,9 @@ def test_every_stock_layer_is_known_by_its_settings():
             }
             try:
                 _Builder({}).layer(entry)
-                assert not hasattr(keras.layers, name) or _resembles(entry, getattr(keras.layers, name)), name
+                assert not hasattr(keras.layers, name) or _has_stock_settings(
+                    entry, getattr(keras.layers, name)
+                ), name
             except (UnknownClass, ValueError):
                 refused.add(name)
             break

@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 
 from attn_export.options import Options
-from attn_export.sources.keras.classes import _resembles
+from attn_export.sources.keras.classes import _has_stock_settings
 from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from tests.conftest import assert_refused, cli
@@ -129,7 +129,7 @@ def test_stock_layers_resemble_themselves():
                 config = kind(*arguments).get_config()
             except Exception:
                 continue
-            assert _resembles({"config": config}, kind), kind
+            assert _has_stock_settings({"config": config}, kind), kind
             checked += 1
             break
     assert checked > 100

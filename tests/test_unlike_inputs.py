@@ -92,7 +92,7 @@ def test_integer_only_refuses_a_row_that_it_would_round_away(deploy):
 
 
 def test_fp16_arithmetic_is_used_only_within_its_proved_range(export, monkeypatch):
-    monkeypatch.setattr(verification, "_doubt_on_pi5", lambda draft, one: None)
+    monkeypatch.setattr(verification, "_failure_on_pi5", lambda draft, one: None)
     weights, x = random_weights(gain=1), normal(24, 10, 64)
     options = {"precision": "int8", "target": "pi5", "calibration": x}
     alone = attn_runtime.load(export(weights, **options).bundle)

@@ -16,7 +16,7 @@ from attn_export.bundle.verification import chosen_files, verify
 from attn_export.data.dataset import Data
 from attn_export.formats.converter import convert
 from attn_export.formats.diagnosis import naming_the_layer
-from attn_export.model.patches import borrowed
+from attn_export.model.patches import preserved
 from attn_export.options import Options
 from attn_export.planning import budget
 from attn_export.planning.calibration import calibrate
@@ -29,7 +29,7 @@ from attn_export.streaming.entries import with_stream
 
 
 def run(source: Any, options: Options, data: Data | None, progress: Progress) -> ExportResult:
-    with borrowed(source), closing(open_source(source, options, data)) as original:
+    with preserved(source), closing(open_source(source, options, data)) as original:
         survey = take_survey(original)
         if options.stream or original.signature.only_streams:
             survey = with_stream(survey, draft_plan(survey, {}))

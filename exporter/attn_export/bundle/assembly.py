@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from attn_export.boards.checker import checker_bytes
 from attn_export.bundle.draft import Candidate, Draft
-from attn_export.bundle.stored_samples import choices_of_samples, stored_cases
-from attn_export.bundle.verification import replay, roles_of
-from attn_export.data.cases import beginnings
+from attn_export.bundle.stored_samples import candidate_samples, stored_cases
+from attn_export.bundle.verification import replay, vectors_of
+from attn_export.data.cases import decoder_prefixes
 from attn_export.planning.diagnostics import attention_maps, site_errors
 from attn_export.quantize.plan import Plan
 from attn_runtime import inputs
@@ -20,35 +20,37 @@ from attn_runtime.errors import AttnError
 from attn_runtime.verify.measures import MAX_DB
 from attn_runtime.verify.parity import Parity
 
-TELLING_DB = 12.0  # on samples with a lower SNR on this computer, a device's wrong kernel could go unnoticed
+MIN_STORED_SNR = (
+    12.0  # on samples with a lower SNR on this computer, a device's wrong kernel could go unnoticed
+)
 
 
-def _clarity(parity: Parity, min_snr: float) -> float:
+def _margin_db(parity: Parity, min_snr: float) -> float:
     """By how many dB the file exceeds TELLING_DB, or its own threshold if that is lower, on some samples."""
     if "comparable" in parity.margins or not parity.margins:
         raise AttnError(parity.failures[0])
     kept = [db for rule, db in parity.margins.items() if rule.endswith(("/all", "/equal"))]
     varies = any(one.variation_snr_db is not None for one in parity.outputs.values()) or parity.agreement
-    margin = min(kept) + max(min_snr - TELLING_DB, 0)
+    margin = min(kept) + max(min_snr - MIN_STORED_SNR, 0)
     return margin if varies else margin - MAX_DB  # samples that all get one answer prove little
 
 
-def _recorded(draft: Draft, files: Sequence[Candidate]) -> dict[str, list[Arrays]]:
+def _stored_vectors(draft: Draft, files: Sequence[Candidate]) -> dict[str, list[Arrays]]:
     """The stored samples, with the original's answers and each file's on this computer."""
     levels = {name: ends for one in files for name, ends in one.variant.levels.items()}
     tried: list[tuple[float, dict[str, list[Arrays]]]] = []
-    for samples in choices_of_samples(draft):
+    for samples in candidate_samples(draft):
         try:
             cases = stored_cases(draft, samples, levels)
             found = {
                 one.recipe.name: replay("record", draft, one.variant, one.content, cases) for one in files
             }
-            clarity = min(_clarity(found[one.recipe.name][0], one.recipe.min_snr) for one in files)
+            margin_db = min(_margin_db(found[one.recipe.name][0], one.recipe.min_snr) for one in files)
         except AttnError as error:
             problem = error
             continue
-        tried.append((clarity, roles_of(cases) | {name: answers for name, (_, answers) in found.items()}))
-        if clarity >= 0:
+        tried.append((margin_db, vectors_of(cases) | {name: answers for name, (_, answers) in found.items()}))
+        if margin_db >= 0:
             break
     if not tried:
         raise AttnError(
@@ -60,11 +62,11 @@ def _recorded(draft: Draft, files: Sequence[Candidate]) -> dict[str, list[Arrays
 
 def assemble(draft: Draft, files: Sequence[Candidate]) -> dict[str, bytes]:
     """Every file of the bundle, by name."""
-    recorded, default = _recorded(draft, files), files[0]
+    recorded, default = _stored_vectors(draft, files), files[0]
     variants = [replace(one.variant, file=draft.file_name(files, one)) for one in files]
     maps: Arrays = {}
     if isinstance(default.plan, Plan):
-        (sample,) = beginnings(draft.split.held_out[:1], draft.original.signature)
+        (sample,) = decoder_prefixes(draft.split.held_out[:1], draft.original.signature)
         errors = site_errors(draft.survey, draft.unrounded, default.recipe, default.plan, sample)
         variants[0] = replace(variants[0], site_snr=errors)
         # Attention maps could give a sample away, so they show a stored one.

@@ -38,9 +38,9 @@ class Coverage:
 def coverage_of(survey: Survey, plan: Plan | IntegerLayer, model: ModelFile) -> Coverage:
     types, sizes = model.site_types(), model.site_bytes()
     integers = {name for name, kind in types.items() if kind.startswith("int")}
-    in_bytes = sum(sizes[name] for name in integers) / model.bytes
+    byte_share = sum(sizes[name] for name in integers) / model.bytes
     if isinstance(plan, IntegerLayer):
-        return Coverage(in_bytes, 1.0, ())
+        return Coverage(byte_share, 1.0, ())
     work = sum(cost.multiply_adds for cost in survey.costs) or 1
     by_reason: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     for cost in survey.costs:
@@ -57,19 +57,19 @@ def coverage_of(survey: Survey, plan: Plan | IntegerLayer, model: ModelFile) -> 
         for reason, parts in by_reason.items()
     ]
     has_products = any(cost.multiply_adds for cost in survey.costs)
-    in_work = max(1 - sum(one.multiply_adds for one in leftovers), 0) if has_products else 0
+    work_share = max(1 - sum(one.multiply_adds for one in leftovers), 0) if has_products else 0
     large = [one for one in leftovers if max(one.bytes, one.multiply_adds) >= MIN_SHARE]
     large.sort(key=lambda one: -max(one.bytes, one.multiply_adds))
-    return Coverage(in_bytes, in_work, tuple(large[:LEFTOVERS]))
+    return Coverage(byte_share, work_share, tuple(large[:LEFTOVERS]))
 
 
 def _percents(shares: Sequence[float]) -> list[int]:
     """Of these shares, and last of what they leave. The largest remainders round up, so the sum is 100."""
     exact = np.array([*shares, max(1 - sum(shares), 0)])
     exact *= 100 / exact.sum()
-    whole = exact.astype(int)
-    whole[np.argsort(whole - exact, kind="stable")[: 100 - whole.sum()]] += 1
-    return list(map(int, whole))
+    percents = exact.astype(int)
+    percents[np.argsort(percents - exact, kind="stable")[: 100 - percents.sum()]] += 1
+    return list(map(int, percents))
 
 
 def coverage_lines(coverage: Coverage, kind: str) -> list[str]:

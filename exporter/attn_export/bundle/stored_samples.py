@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from attn_export.bundle.draft import Draft
-from attn_export.data.cases import MANY_GRAPHS, MIN_ROWS, beginnings, cases_of, for_every_graph
+from attn_export.data.cases import MANY_GRAPHS, MIN_ROWS, cases_of, decoder_prefixes, for_every_graph
 from attn_export.data.profile import power_of_two_below, profile_of
 from attn_export.data.split import MADE_UP
 from attn_export.data.synthetic import synthetic_samples
@@ -17,9 +17,9 @@ from attn_runtime.bundle.signature import Lengths, Role, Signature
 from attn_runtime.interpreters.ranges import row_peaks
 from attn_runtime.verify.parity import Case
 
-ROWS, DISCRETE_ROWS = 8, 32  # for each graph; a label says less than a vector does
+ROWS, DISCRETE_ROWS = 8, 32  # for each graph; integer outputs show less, so they get more
 INPUT_BYTES, OUTPUT_VALUES = 512 << 10, 64 << 10
-CALMS = (1.0, 0.5, 0.125)
+AMPLITUDES = (1.0, 0.5, 0.125)
 LOUDER, QUIETER = 4, 16  # how far beyond the data's levels fp16 arithmetic is proved
 
 Levels = Mapping[str, tuple[float, float]]
@@ -51,7 +51,7 @@ def real_samples(draft: Draft) -> list[Arrays]:
     return [sample for own in by_graph.values() for sample in own[: _rows(signature, held_out[0])]]
 
 
-def _spanning(samples: Sequence[Arrays], levels: Levels) -> list[Arrays]:
+def _covering_levels(samples: Sequence[Arrays], levels: Levels) -> list[Arrays]:
     """The samples brought within the levels, and two more at their very ends."""
 
     def scaled(sample: Arrays, end: int | None) -> Arrays:
@@ -69,21 +69,21 @@ def _spanning(samples: Sequence[Arrays], levels: Levels) -> list[Arrays]:
 
 def stored_cases(draft: Draft, samples: Sequence[Arrays], levels: Levels) -> list[Case]:
     signature = draft.original.signature
-    samples = beginnings(samples[: MIN_ROWS if signature.only_streams else None], signature)
+    samples = decoder_prefixes(samples[: MIN_ROWS if signature.only_streams else None], signature)
     values = OUTPUT_VALUES * min(len(signature.graphs), MANY_GRAPHS // 2)
-    return cases_of(_spanning(samples, levels), draft.original, values)
+    return cases_of(_covering_levels(samples, levels), draft.original, values)
 
 
-def choices_of_samples(draft: Draft) -> Iterator[list[Arrays]]:
-    """Sets of samples to store, each gentler than the last. Use the first that the file handles well."""
+def candidate_samples(draft: Draft) -> Iterator[list[Arrays]]:
+    """Sets of samples to store, each quieter than the last. Use the first that the file handles well."""
     original, split = draft.original, draft.split
     if draft.stored_origin != MADE_UP:
         yield real_samples(draft)
         return
     signature = original.signature
     profile = profile_of(signature, split.typical) if split.typical else None
-    for attempt, calm in enumerate(CALMS, 1):
+    for attempt, amplitude in enumerate(AMPLITUDES, 1):
         # Far from any seed with which the user's own data may have been drawn.
-        made_up = synthetic_samples(original, draft.options.seed + (attempt << 40), profile, calm)
+        made_up = synthetic_samples(original, draft.options.seed + (attempt << 40), profile, amplitude)
         first = list(islice(made_up, len(signature.graphs)))
         yield [*first, *islice(made_up, len(first) * (_rows(signature, first[-1]) - 1))]

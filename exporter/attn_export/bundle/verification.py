@@ -29,7 +29,7 @@ from attn_runtime.interpreters.runtimes import ONNXRUNTIME
 from attn_runtime.verify.parity import Case, Parity
 
 
-def roles_of(cases: Sequence[Case]) -> dict[str, list[Arrays]]:
+def vectors_of(cases: Sequence[Case]) -> dict[str, list[Arrays]]:
     return {
         vectors.INPUT: [case.inputs for case in cases],
         vectors.ORIGINAL: [case.expected for case in cases],
@@ -49,7 +49,7 @@ def replay(
     mode: str, draft: Draft, variant: Variant, content: bytes, cases: Sequence[Case]
 ) -> tuple[Parity, list[Arrays]]:
     """The parity on these cases and, if `mode` is "record", this computer's answers."""
-    with _scratch_bundle(draft, variant, content, vectors.pack(roles_of(cases))) as folder:
+    with _scratch_bundle(draft, variant, content, vectors.pack(vectors_of(cases))) as folder:
         file = folder / VECTORS_FILE
         process = child.run_module("attn_runtime.verify.replay", mode, str(folder), variant.name, str(file))
         if process.returncode == -signal.SIGKILL:
@@ -90,12 +90,12 @@ def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerLayer, content: byt
     return Candidate(recipe, plan, content, replace(variant, parity=asdict(parity)), parity, coverage)
 
 
-def _doubt_on_pi5(draft: Draft, one: Candidate) -> str | None:
+def _failure_on_pi5(draft: Draft, one: Candidate) -> str | None:
     """Why a file is not proved on a core with fp16 arithmetic, which this computer may lack."""
     cases = stored_cases(draft, real_samples(draft), one.variant.levels)
     try:
         _, answers = replay("record", draft, one.variant, one.content, cases)
-        packed = vectors.pack(roles_of(cases) | {one.variant.name: answers})
+        packed = vectors.pack(vectors_of(cases) | {one.variant.name: answers})
         with _scratch_bundle(draft, one.variant, one.content, packed) as folder:
             results = check_emulated(folder, "pi5", "bookworm", None, None)
     except AttnError as error:
@@ -110,14 +110,14 @@ def chosen_files(
     files: list[Candidate] = []
     notes = []
     for one in candidates:
-        doubt = None
+        reason = None
         if one.recipe.half_arithmetic and not one.parity.passed:
-            doubt = "it misses the threshold even on this computer."
+            reason = "it misses the threshold even on this computer."
         elif one.recipe.half_arithmetic and not files:  # `tune` proves any other on the device before use
             progress.say("Verifying on an emulated Pi 5")
-            doubt = _doubt_on_pi5(draft, one)
-        if doubt:
-            notes.append(f"fp16 arithmetic is not used, as it was not proved on a Pi 5: {doubt}")
+            reason = _failure_on_pi5(draft, one)
+        if reason:
+            notes.append(f"fp16 arithmetic is not used, as it was not proved on a Pi 5: {reason}")
             continue
         files.append(one)
         if not draft.options.variants:

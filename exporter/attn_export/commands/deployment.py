@@ -12,7 +12,7 @@ from pathlib import Path
 
 from attn_export.bundle.provenance import source_mark
 from attn_export.bundle.result import size_text
-from attn_export.commands.ssh import converse, pip_needs
+from attn_export.commands.ssh import pip_needs, run_installer
 from attn_export.progress import Progress
 from attn_runtime.arrays import replacing
 from attn_runtime.bundle.folder import Bundle
@@ -76,7 +76,7 @@ def deploy(
         yield from map(opened.read, manifest.files)
 
     reporter.say(f"Copying {size_text(sum(sizes.values()))} to {host}")
-    result = converse(host, python, pieces(), reporter.say)
+    result = run_installer(host, python, pieces(), reporter.say)
     check = CheckResult(**result["check"] | {"parity": Parity.from_dict(result["check"]["parity"])})
     if not check.passed:
         return Deployment(False, host, check)

@@ -32,7 +32,7 @@ def _interface(signature: Signature) -> list[tuple[str, tuple[Any, ...]]]:
     return [(spec.dtype, spec.shape) for spec in (*signature.inputs, *signature.outputs)]
 
 
-def _named_as(signature: Signature, own: Signature, forward: Forward) -> Forward:
+def _with_bundle_names(signature: Signature, own: Signature, forward: Forward) -> Forward:
     """Keras numbers unnamed layers as they are made, so names may differ each time that a model is built."""
 
     def renamed(given: Tensors) -> Tensors:
@@ -51,25 +51,31 @@ def rebuilt(
     """The bundle's original, proved to be the same by its recorded answers."""
     source = recorded_source(bundle) if source is None else source
     from attn_export.data.samples import in_batches
-    from attn_export.model.patches import borrowed
+    from attn_export.model.patches import preserved
     from attn_export.sites.survey import take_survey
     from attn_export.sources.loader import open_source
 
     recorded, signature = vectors.read(bundle), bundle.manifest.signature
     example = Data("the bundle's vectors", recorded[vectors.INPUT][-1], iter(()))
-    vouched = kind_of(source) == "keras" and bundle.manifest.source.options.get("standard_attention", False)
-    options = recorded_options(bundle, custom_objects=custom_objects, standard_attention=vouched)
+    is_standard = kind_of(source) == "keras" and bundle.manifest.source.options.get(
+        "standard_attention", False
+    )
+    options = recorded_options(bundle, custom_objects=custom_objects, standard_attention=is_standard)
     shown = data if data and data.is_text else example
-    with borrowed(source), closing(open_source(source, options, shown)) as original:
+    with preserved(source), closing(open_source(source, options, shown)) as original:
         if _interface(original.signature) == _interface(signature):
             # The bundle says which lengths the file takes; the comparison is to show whether it is right.
-            lowerable, forward = (
-                _named_as(signature, original.signature, one)
+            convertible, forward = (
+                _with_bundle_names(signature, original.signature, one)
                 for one in (original.forward, original.judge or original.forward)
             )
             survey = take_survey(
                 replace(
-                    original, signature=signature, task=bundle.manifest.task, forward=lowerable, judge=forward
+                    original,
+                    signature=signature,
+                    task=bundle.manifest.task,
+                    forward=convertible,
+                    judge=forward,
                 )
             )
             cases = map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL])

@@ -46,7 +46,7 @@ def _installer() -> bytes:
     return buffer.getvalue()
 
 
-def converse(host: str, python: str, pieces: Iterable[bytes], say: Callable[[str], None]) -> Any:
+def run_installer(host: str, python: str, pieces: Iterable[bytes], say: Callable[[str], None]) -> Any:
     """Run the board's side on `pieces`, and return its result."""
     if not re.fullmatch(r"\w[\w.@:%+\[\]/-]*", host):
         raise AttnError(f"the host is {host!r}; expected USER@HOST, or a name from your ssh config.")

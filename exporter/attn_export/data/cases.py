@@ -51,7 +51,7 @@ def for_every_graph(samples: Sequence[Arrays], signature: Signature) -> list[Arr
     return [*samples, *added]
 
 
-def beginnings(samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:
+def decoder_prefixes(samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:
     """A decoder's samples, cut short: each position costs a step and a whole vocabulary of logits."""
     if not signature.only_streams:
         return list(samples)

@@ -70,11 +70,11 @@ def _chosen(records: Sequence[Record], asked: Sequence[str], label: str) -> tupl
     names = list(dict.fromkeys(chain.from_iterable(records)))
     chosen = text_columns(names, asked) or (tuple(names) if len(names) == 1 and not asked else ())
     counts = {name: [len(_WORD.findall(one[name])) for one in records if one.get(name)] for name in names}
-    rival = max((sum(counts[name]) for name in names if name not in chosen), default=-1)
-    leads = [name for name in chosen if _key(name) == TEXT or sum(counts[name]) > rival]
+    most_elsewhere = max((sum(counts[name]) for name in names if name not in chosen), default=-1)
+    wordiest = [name for name in chosen if _key(name) == TEXT or sum(counts[name]) > most_elsewhere]
     # A pair's other half may be short or empty, but a column of single words holds labels.
-    tags = [name for name in chosen if name not in leads and max(counts[name], default=2) < 2]
-    if chosen and (asked or (leads and not tags)):
+    labels = [name for name in chosen if name not in wordiest and max(counts[name], default=2) < 2]
+    if chosen and (asked or (wordiest and not labels)):
         return chosen
     if asked or not names:
         wanted = " and ".join(map(repr, asked)) or "one"

@@ -29,8 +29,8 @@ class Level:
     is_signed: Array
     largest: float | None  # only for whole numbers, which may be indices
 
-    def draw(self, shape: tuple[int, ...], random: np.random.Generator, calm: float) -> Array:
-        values = self.mean + calm * self.spread * random.standard_normal(shape)
+    def draw(self, shape: tuple[int, ...], random: np.random.Generator, amplitude: float) -> Array:
+        values = self.mean + amplitude * self.spread * random.standard_normal(shape)
         values = np.where(self.is_signed, values, np.abs(values))
         return values if self.largest is None else np.minimum(np.rint(values), self.largest)
 

@@ -1,4 +1,4 @@
-"""An original that writes down speech."""
+"""An original that transcribes speech."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from attn_runtime.tasks.tokenizer import Tokenizer
 @dataclass(frozen=True, kw_only=True)
 class Recogniser(Original):
     task: Transcription
-    listen: Callable[[Array], Decoder]  # the float model, once it has heard these features
+    listen: Callable[[Array], Decoder]  # encodes features, and gives the float decoder that reads them
 
     def own_tokens(self, features: Array) -> Array:
         """[1, bins, frames] -> [1, tokens]: what the decoder is fed while it transcribes them."""

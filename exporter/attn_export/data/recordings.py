@@ -22,23 +22,25 @@ MAX_PATHS = 1 << 20
 
 
 def windows_of(paths: Iterable[Any], original: Original, label: str, notes: list[str]) -> Iterator[Arrays]:
-    """The windows that `transcribe` would hear. An encoder alone may be meant for any sound."""
+    """The windows that `transcribe` would use. An encoder alone may be for any sound, so it gets all."""
     listed = list(islice(paths, MAX_PATHS))
-    if isinstance(original, Recogniser) and (yield from _shared_out(listed, original, notes, vad=True)):
+    if isinstance(original, Recogniser) and (
+        yield from _windows_from_each(listed, original, notes, vad=True)
+    ):
         return
-    if not (yield from _shared_out(listed, original, notes, vad=False)):
+    if not (yield from _windows_from_each(listed, original, notes, vad=False)):
         raise AttnError(f"{label} holds only silence. Give recordings of speech.")
     if isinstance(original, Recogniser):
         notes.append(f"No voice was found in {label}, so all its sound was used.")
 
 
-def _shared_out(
+def _windows_from_each(
     paths: list[Any], original: Original, notes: list[str], vad: bool
 ) -> Generator[Arrays, None, int]:
     """Each recording, in a random order, gets its share of the windows. Returns how many there were."""
     spec = original.signature.inputs[0]
     settings, count, is_cut = speech_of(original.task.preprocessor, spec), 0, False
-    remarks: dict[str, list[Any]] = {}  # each note, and the recordings that it is about
+    paths_by_note: dict[str, list[Any]] = {}  # each note, and the recordings that it is about
     for done, index in enumerate(np.random.default_rng(0).permutation(len(paths))):
         if count == MAX_WINDOWS:
             is_cut = True
@@ -55,10 +57,10 @@ def _shared_out(
         if count == before:
             own = [f"Left out, as there is no {'voice' if vad else 'sound'}."]
         for note in own:
-            remarks.setdefault(note, []).append(paths[index])
+            paths_by_note.setdefault(note, []).append(paths[index])
     if not count:
         return 0
-    for note, (first, *others) in remarks.items():
+    for note, (first, *others) in paths_by_note.items():
         notes.append(f"{first} and {len(others)} more: {note}" if others else f"{first}: {note}")
     if is_cut:
         seconds = settings.window / settings.sample_rate

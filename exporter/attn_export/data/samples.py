@@ -11,7 +11,7 @@ from typing import Any
 from attn_export.data.dataset import Data
 from attn_export.data.recogniser import Recogniser
 from attn_export.data.recordings import windows_of
-from attn_export.data.spectrogram import hears
+from attn_export.data.spectrogram import takes_audio
 from attn_export.model.original import Forward, Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
@@ -48,7 +48,7 @@ def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any
     if not (data.is_text or data.is_images or data.is_audio):
         return data.pieces
     is_path = data.is_text and os.path.isfile(str(data.first))  # noqa: PTH113
-    if hears(settings) and (data.is_audio or is_path):
+    if takes_audio(settings) and (data.is_audio or is_path):
         return windows_of(data.pieces, original, data.label, notes)
     if isinstance(settings, Images) and (data.is_images or is_path):
         return (
@@ -57,7 +57,7 @@ def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any
     if data.is_text and original.read_text:
         return original.read_text(map(partial(_text_item, original.task), data.pieces), notes)
     found = (
-        f"is text, and this source {'takes audio' if hears(settings) else 'has no tokenizer'}"
+        f"is text, and this source {'takes audio' if takes_audio(settings) else 'has no tokenizer'}"
         if data.is_text
         else f"holds {'audio' if data.is_audio else 'images'}, and this source takes none"
     )
@@ -65,7 +65,7 @@ def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any
     accepted = {
         "text": original.read_text,
         "a folder of images": isinstance(settings, Images),
-        "a folder of recordings": hears(settings),
+        "a folder of recordings": takes_audio(settings),
     }
     others = "".join(f"{form}, or " for form, is_accepted in accepted.items() if is_accepted)
     raise AttnError(f"{data.label} {found}. Give {others}.npy or .npz arrays: {expected}.")

@@ -10,12 +10,12 @@ from attn_runtime.errors import AttnError
 _NAMES = {"sample_rate": "sampling_rate", "fft_length": "n_fft", "hop": "hop_length"}  # ours, transformers'
 
 
-def hears(settings: Preprocessor) -> bool:
+def takes_audio(settings: Preprocessor) -> bool:
     return isinstance(settings, Speech | Audio)
 
 
 def speech_of(settings: Preprocessor, spec: TensorSpec) -> Speech:
-    """An encoder alone only states its settings. Those that it leaves out are Whisper's."""
+    """For an encoder alone, the feature extractor's settings, with Whisper's for those that it lacks."""
     if isinstance(settings, Speech):
         return settings
     sizes = {ours: settings.stated[theirs] for ours, theirs in _NAMES.items() if theirs in settings.stated}

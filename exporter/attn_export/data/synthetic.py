@@ -9,8 +9,8 @@ from itertools import count
 import numpy as np
 
 from attn_export.data.profile import Level
-from attn_export.data.spectrogram import hears
-from attn_export.data.synthetic_speech import babble
+from attn_export.data.spectrogram import takes_audio
+from attn_export.data.synthetic_speech import speech_sample
 from attn_export.model.original import Original, TextItem
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
@@ -24,23 +24,23 @@ _FEWEST_TOKENS_A_SENTENCE, _MOST_SENTENCES = 8, 2048
 
 
 def synthetic_samples(
-    original: Original, seed: int, profile: Mapping[str, Level] | None = None, calm: float = 1.0
+    original: Original, seed: int, profile: Mapping[str, Level] | None = None, amplitude: float = 1.0
 ) -> Iterator[Arrays]:
     """An endless stream that visits each graph in turn, with padding in every other round.
 
-    Values are at the `profile`'s level, with its spread times `calm`. A model that reads text gets prose,
-    one that takes photographs gets pictures, and one that hears gets a voice.
+    Values are at the `profile`'s level, with its spread times `amplitude`. A text model gets prose,
+    an image model gets pictures, and an audio model gets a voice.
     """
     random, signature = np.random.default_rng(seed), original.signature
     for turn in count():
         for graph in signature.graphs:
-            if hears(original.task.preprocessor):
-                yield babble(original, graph, _sentences(), random)
+            if takes_audio(original.task.preprocessor):
+                yield speech_sample(original, graph, _sentences(), random)
                 continue
             takes_padding = not isinstance(original.task, Generation)  # there id 0 is a token like any other
             real_share = random.uniform(0.5, 1) if turn % 2 and takes_padding else 1.0
             sample = _from_prose(original, graph, random) or {
-                spec.name: _draw(original, spec, graph, (profile or {}).get(spec.name), calm, random)
+                spec.name: _draw(original, spec, graph, (profile or {}).get(spec.name), amplitude, random)
                 for spec in signature.inputs
             }
             for spec in signature.inputs:
@@ -71,8 +71,8 @@ def _from_prose(original: Original, graph: Lengths, random: np.random.Generator)
     sample = next(original.read_text([item], []), None)
     if sample is None:
         return None
-    whole = inputs.pad(signature, inputs.validate(signature, sample)[0], signature.graphs[-1])
-    return inputs.trim(signature, signature.inputs, whole, graph)
+    padded = inputs.pad(signature, inputs.validate(signature, sample)[0], signature.graphs[-1])
+    return inputs.trim(signature, signature.inputs, padded, graph)
 
 
 def _draw(
@@ -80,7 +80,7 @@ def _draw(
     spec: TensorSpec,
     graph: Lengths,
     level: Level | None,
-    calm: float,
+    amplitude: float,
     random: np.random.Generator,
 ) -> Array:
     shape = original.signature.shape(spec, 1, graph)
@@ -89,23 +89,25 @@ def _draw(
     if spec.role is Role.MASK:
         values = np.ones(shape)
     elif isinstance(settings, Images) and settings.low:
-        values = images.scaled(settings, _picture(*images.size_of(settings, spec), calm, random)[None])
+        values = images.scaled(settings, _picture(*images.size_of(settings, spec), amplitude, random)[None])
     elif level:
-        values = level.draw(shape, random, calm)
+        values = level.draw(shape, random, amplitude)
     elif spec.limit or np.dtype(spec.dtype).kind != "f":
         values = random.integers(0, spec.limit or (256 if spec.dtype == "uint8" else 2), shape)
     else:
-        values = calm * (random.random(shape) if original.uniform_inputs else random.standard_normal(shape))
+        values = amplitude * (
+            random.random(shape) if original.uniform_inputs else random.standard_normal(shape)
+        )
     return values.astype(spec.dtype)
 
 
-def _picture(height: int, width: int, channels: int, calm: float, random: np.random.Generator) -> Array:
+def _picture(height: int, width: int, channels: int, amplitude: float, random: np.random.Generator) -> Array:
     """Noise with a photograph's spectrum, which falls with frequency, and more brightness than colour."""
     frequencies = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)) + 1 / max(height, width)
     noise = random.standard_normal((channels + 1, height, width))
     fields = np.fft.irfft2(np.fft.rfft2(noise) / frequencies**1.2, (height, width))
     picture = np.moveaxis(fields[0] + 0.4 * fields[1:], 0, -1)
-    return np.clip(np.rint(120 + calm * 60 * picture / picture.std()), 0, 255)
+    return np.clip(np.rint(120 + amplitude * 60 * picture / picture.std()), 0, 255)
 
 
 def _clear_padding(original: Original, spec: TensorSpec, values: Array, real_share: float) -> None:

@@ -19,7 +19,9 @@ _FORMANTS = ((280, 800), (900, 2300), (2400, 3100), (3300, 4200))  # hertz: wher
 _TICKS_A_TOKEN = 3  # quick enough that the longest transcript fits in a window
 
 
-def babble(original: Original, graph: Lengths, prose: Sequence[str], random: np.random.Generator) -> Arrays:
+def speech_sample(
+    original: Original, graph: Lengths, prose: Sequence[str], random: np.random.Generator
+) -> Arrays:
     spec = original.signature.inputs[0]
     settings = speech_of(original.task.preprocessor, spec)
     sample = {spec.name: log_mel(settings, voice(settings, random))[None]}

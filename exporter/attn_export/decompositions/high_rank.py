@@ -62,9 +62,8 @@ def _padded(operation: Any) -> Tensor | None:
 
 def _transposed(operation: Any) -> Tensor | None:
     """Bring each axis to its place in turn, by a transposition of four."""
-    if (settings := _settings(operation)) is None or len(
-        settings[0]
-    ) <= MAX_AXES + 1:  # this kernel takes six
+    settings = _settings(operation)
+    if settings is None or len(settings[0]) <= MAX_AXES + 1:  # this kernel takes six
         return None
     x, sizes = operation.inputs[0], operation.inputs[0].shape.as_list()
     order = list(range(len(sizes)))

@@ -37,9 +37,8 @@ def _resized(operation: Any) -> Tensor | None:
     if len(known) < len(settings) or not images.shape.is_fully_defined():
         return None
     rows, columns = (_matrix(operation, known, axis) for axis in (0, 1))
-    across = tf.tensordot(
-        tf.cast(images, tf.float32), rows, [[1], [0]]
-    )  # [batch, width, channels, new height]
+    # [batch, width, channels, new height]
+    across = tf.tensordot(tf.cast(images, tf.float32), rows, [[1], [0]])
     return tf.transpose(tf.tensordot(across, columns, [[1], [0]]), [0, 2, 3, 1])
 
 

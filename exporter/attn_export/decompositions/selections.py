@@ -63,8 +63,8 @@ def _stack(operation: Any) -> Tensor | None:
 
 def _stated_shape(operation: Any) -> Tensor:
     x, shape = operation.inputs[0], operation.outputs[0].shape
-    is_news = shape.is_fully_defined() and not x.shape.is_fully_defined()
-    return tf.reshape(x, shape) if is_news else tf.identity(x)
+    adds_information = shape.is_fully_defined() and not x.shape.is_fully_defined()
+    return tf.reshape(x, shape) if adds_information else tf.identity(x)
 
 
 DECOMPOSITIONS = {"EnsureShape": _stated_shape, "Pack": _stack, "SelectV2": _selection}

@@ -22,11 +22,11 @@ _BOUNDS: dict[str, Bounds] = {
     "Relu6": (0, 6),
     "Tanh": (-1, 1),
 }
-_WITHIN_THE_FIRST = {
+_KEEP_BOUNDS = {
     *("AvgPool", "Max", "MaxPool", "Mean", "Min", "GatherV2", "Slice", "StridedSlice", "Unpack"),
     *("Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient", "Transpose"),
 }
-_OF_TWO = {
+_BINARY = {
     "AddV2": np.add,
     "BiasAdd": np.add,
     "Maximum": np.maximum,
@@ -64,14 +64,14 @@ def bounds(tensor: Tensor) -> Bounds:
         if kind == "Const" and (value := np.asarray(tf.get_static_value(operation.outputs[0]))).size:
             return float(value.min()), float(value.max())
         ends = (of(x.op, depth + 1) for x in operation.inputs if depth < _DEPTH and x.dtype.is_floating)
-        if kind in _WITHIN_THE_FIRST:
+        if kind in _KEEP_BOUNDS:
             return next(ends, (-math.inf, math.inf))
         values: Any = np.nan
         if kind in ("ConcatV2", "Pack"):
             values = list(ends)
-        elif kind in _OF_TWO and len(pair := list(ends)) == 2 and (kind != "RealDiv" or pair[1][0] > 0):
+        elif kind in _BINARY and len(pair := list(ends)) == 2 and (kind != "RealDiv" or pair[1][0] > 0):
             with np.errstate(invalid="ignore"):
-                values = _OF_TWO[kind].outer(*pair)
+                values = _BINARY[kind].outer(*pair)
         if not np.size(values) or np.isnan(values).any():
             return -math.inf, math.inf
         return float(np.min(values)), float(np.max(values))

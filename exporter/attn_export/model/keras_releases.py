@@ -129,7 +129,7 @@ class _AttentionLeavesMasks(_Mixin):
             return super().__call__(*args, **kwargs)
 
 
-class _SoftmaxOfAll(_Mixin):
+class _AdditiveSoftmaxMask(_Mixin):
     """A row that is masked throughout gets equal weights, where later releases give zeros."""
 
     zeroes_masked = False
@@ -140,7 +140,7 @@ class _SoftmaxOfAll(_Mixin):
         return super().call(inputs)
 
 
-class _BlindQueries(_Mixin):
+class _FullyMaskedQueries(_Mixin):
     """A query that sees no key gets equal weights, and from 3.16 none."""
 
     def _apply_scores(
@@ -155,7 +155,7 @@ class _BlindQueries(_Mixin):
         return ops.matmul(weights, value), weights
 
 
-class _MergeOfAll(_Mixin):
+class _MergeIgnoresMasks(_Mixin):
     """Masks leave the values alone, and a position is kept only if every mask keeps it."""
 
     def call(self, inputs: list[Tensor]) -> Tensor:
@@ -238,15 +238,15 @@ _BEHAVIOURS: tuple[tuple[Release, Release, Any, type], ...] = (
     (_EVER, _KERAS_3, layers.Normalization, _BuiltEagerly),
     (_EVER, _KERAS_3, layers.TimeDistributed, _InnerMask),
     (_EVER, (3, 6), layers.RandomCrop, _CropResizes),
-    (_EVER, (3, 4), _MERGES, _MergeOfAll),
+    (_EVER, (3, 4), _MERGES, _MergeIgnoresMasks),
     (_EVER, (3, 8), layers.MultiHeadAttention, _AttentionLeavesMasks),
-    (_EVER, (3, 10), layers.Softmax, _SoftmaxOfAll),
+    (_EVER, (3, 10), layers.Softmax, _AdditiveSoftmaxMask),
     (_KERAS_3, (3, 14), layers.Layer, _CastDropsMask),
     (_KERAS_3, (3, 12), layers.Discretization, _Truncates),
     (_KERAS_3, (3, 11), layers.Layer, _MaskFromInput),
     (_KERAS_3, (3, 16), layers.Layer, _TrainingFromCaller),
     (_KERAS_3, _NEVER, layers.Layer, _MaskInGraph),
-    (_EVER, _NEVER, layers.Attention, _BlindQueries),
+    (_EVER, _NEVER, layers.Attention, _FullyMaskedQueries),
     (_EVER, _NEVER, (layers.RNN, layers.Bidirectional, layers.TimeDistributed), _RecurrentMask),
 )
 

@@ -46,8 +46,8 @@ def float32_by_default() -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(source: Any) -> Iterator[None]:
-    """Give a user's object back with the attributes that it had, whatever its `call` stores in them."""
+def preserved(source: Any) -> Iterator[None]:
+    """Restore the attributes of a user's layers afterwards, whatever their `call` stores in them."""
     with _ONE_AT_A_TIME, float32_by_default():
         layers = walk(source).values() if isinstance(source, keras.layers.Layer) else ()
         saved = [(vars(layer), dict(vars(layer))) for layer in layers]

@@ -165,7 +165,7 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths |
     def assign_new_operations() -> None:
         owners.extend([running[-1]] * (graphs[0].num_operations() - len(owners)))
 
-    def noted(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call_and_record(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         assign_new_operations()
         running.append(path)
         try:
@@ -185,7 +185,7 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths |
         assign_new_operations()
         return list(outputs.values())
 
-    watchers = [(layer, partial(noted, path, layer.call)) for path, layer in layers.items()]
+    watchers = [(layer, partial(call_and_record, path, layer.call)) for path, layer in layers.items()]
     with replaced(watchers), without_building(root):
         _traced(body, signature, lengths or signature.graphs[-1], "recording")
     by_operation = dict(zip(graphs[0].get_operations(), owners, strict=False))

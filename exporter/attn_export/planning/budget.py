@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-from attn_export.data.cases import beginnings, cases_of
+from attn_export.data.cases import cases_of, decoder_prefixes
 from attn_export.data.samples import in_batches
 from attn_export.planning.diagnostics import one_rounded
 from attn_export.planning.integer import plan_layer
@@ -22,8 +22,8 @@ from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.verify.parity import Case, compare
 
-MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold, since tuning samples flatter and kernels differ
-SPARE_DB, GLANCE = 6.0, 6  # what a plan made for speed must have to spare, on this many samples
+MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold: held-out samples and real kernels do a little worse
+SPARE_DB, QUICK_SAMPLES = 6.0, 6  # a plan made for speed must pass by this much, on this many samples
 
 
 def attempts(
@@ -39,7 +39,7 @@ def attempts(
 
     @cache
     def cases(count: int) -> list[Case]:
-        return cases_of(beginnings(tuning[:count], original.signature), original)
+        return cases_of(decoder_prefixes(tuning[:count], original.signature), original)
 
     def headroom_of(plan: Plan, count: int) -> float:
         forward = survey.lowered(plan, Dialect())
@@ -47,7 +47,7 @@ def attempts(
         return compare(original.signature, original.task, pairs, recipe.min_snr).headroom_db
 
     first = make_plan(draft, recipe)
-    if recipe.time_price > CAREFUL_PRICE and headroom_of(first, GLANCE) < SPARE_DB:
+    if recipe.time_price > CAREFUL_PRICE and headroom_of(first, QUICK_SAMPLES) < SPARE_DB:
         recipe = replace(recipe, time_price=CAREFUL_PRICE)  # this model has no accuracy to trade for speed
         first = make_plan(draft, recipe)
     yield recipe, first

@@ -28,7 +28,7 @@ def _snr(expected: Tensor, actual: Tensor) -> float:
     return round(decibels(energy(np.asarray(expected)), energy(np.subtract(actual, expected))), 1)
 
 
-def _apart(plan: Plan) -> Plan:
+def _unfolded(plan: Plan) -> Plan:
     """A plan whose projections take the original's own inputs."""
     return plan.updated({name: replace(one, is_folded=False) for name, one in plan.projections.items()})
 
@@ -60,13 +60,13 @@ def attention_maps(survey: Survey, plan: Plan, sample: Arrays) -> Arrays:
     """heads/SITE for each attention layer; original/SITE and converted/SITE for the worst."""
     by_head: Arrays = {}
     maps: dict[str, Arrays] = {}
-    apart = _apart(plan)
+    unfolded = _unfolded(plan)
 
     def measure(site: AttentionSite, *args: Any, **kwargs: Any) -> None:
         call = site.call_of(*args, **kwargs)
         real = slice(None) if call.real_queries is None else np.asarray(call.real_queries)[0] != 0
         before = np.asarray(site.reference(call, call.inputs)[1])[0][:, real]  # [heads, queries, keys]
-        after = np.asarray(site.compute(apart, Dialect(), call, whole=True)[1])[0][:, real]
+        after = np.asarray(site.compute(unfolded, Dialect(), call, whole=True)[1])[0][:, real]
         by_head[f"heads/{site.path}"] = np.array(list(map(_snr, before, after)), np.float32)
         keys = before.shape[2] if call.mask.keys is None else before.shape[1]  # padding is not shown
         crop = np.s_[:MAP_HEADS, :MAP_TOKENS, : min(keys, MAP_TOKENS)]

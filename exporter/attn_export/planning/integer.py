@@ -96,7 +96,7 @@ def _linear(projection: Projection, recipe: Recipe) -> tuple[Stored, Array]:
 
 
 def _without_mean(plan: Plan, recipe: Recipe) -> Plan:
-    """Fixed ranges hold inputs to the data's level, so here any mean may go. The bias takes it up."""
+    """Move the input's mean into the bias. That is always safe here, as fixed ranges bound the input."""
     (heads,) = plan.attention.values()
     inputs = {name: plan.projections[name] for name in heads.inputs.values()}
     return plan.updated({name: centred_on(one, one.moments.mean) for name, one in inputs.items()})

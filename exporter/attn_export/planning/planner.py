@@ -44,7 +44,7 @@ def make_plan(draft: Plan, recipe: Recipe, passes: Sequence[Pass] = PASSES) -> P
 def recipes_for(options: Options, draft: Plan, original: Original) -> list[Recipe]:
     """The recipes to try, best first. A file with nothing to round is called what it is."""
     candidates = candidates_for(options, draft.wiring.is_one_layer, isinstance(original.task, Generation))
-    # fp16 arithmetic is proved for a range of whole inputs, which a stream never sees.
+    # fp16 arithmetic is safe only if a full input's peak is in range, and a stream cannot check that.
     recipes = [one for one in candidates if not (original.stream and one.half_arithmetic)]
     kept = keep_floats(draft, recipes[0]).floats if recipes[0].is_quantized else {}
     if options.precision in ("float32", "integer-only") or set(draft.names) - set(kept):

@@ -18,8 +18,8 @@ class Recipe:
     min_snr: float
     rotation: int = 16  # the fewest input channels mixed together before rounding
     limit_pairs: bool = False  # keep uint8 x int8 products from saturating on AVX2
-    symmetric: bool = False  # a token's own range has to be symmetric, and costs more than a shared one
-    time_price: float = 0.0  # the error, as a share of a product's energy, that is as bad as twice its time
+    symmetric: bool = False  # the format's per-token ranges are symmetric, so they waste some of int8's
+    time_price: float = 0.0  # the relative error energy that is worth doubling a product's time to avoid
     half_arithmetic: bool = False  # let XNNPACK do the float work in fp16 where the core can
     float_sites: tuple[str, ...] = ()
 

@@ -18,7 +18,7 @@ from attn_export.quantize.plan import Plan, Projection, Window
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Linear
 from attn_export.sites.dialect import Dialect, windows_of
-from attn_export.sites.site import Observer, Read, Site, activate, objection, real_rows
+from attn_export.sites.site import Observer, Read, Site, activate, real_rows, reason_to_skip
 
 _STOCK = (keras.layers.Conv1D, keras.layers.Conv2D)
 MAX_OBSERVED = 4608  # values in a window; the covariance of more costs more memory than it is worth
@@ -45,8 +45,10 @@ class ConvolutionSite(Site):
         is_plain = size == strides and dilation == (1, 1) and (layer.padding != "causal" or size == (1, 1))
         # With other lengths a last window could be partly padding, so only single positions tile them all.
         sides = [(1, *use.first_input.shape[1:-1])[-2:] for use in recording.uses[path]]
-        is_whole = size == (1, 1) or (len(size) == len(layer.kernel_size) and not np.mod(sides, size).any())
-        return objection(layer, stock) or cls(path, layer, window, is_plain and is_whole)
+        is_divisible = size == (1, 1) or (
+            len(size) == len(layer.kernel_size) and not np.mod(sides, size).any()
+        )
+        return reason_to_skip(layer, stock) or cls(path, layer, window, is_plain and is_divisible)
 
     def masks_tokens(self, use: Use) -> bool | None:
         return True if self.layer.padding == "causal" else None

@@ -19,7 +19,7 @@ from attn_export.quantize.plan import Plan, Projection
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Linear
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.site import Observer, Read, Site, activate, objection, real_rows
+from attn_export.sites.site import Observer, Read, Site, activate, real_rows, reason_to_skip
 
 
 def _layout(layer: Any) -> tuple[int, tuple[int, ...]] | None:
@@ -49,12 +49,12 @@ class DenseSite(Site):
     @classmethod
     def claim(cls, path: str, layer: Any, recording: Recording) -> Site | str | None:
         if isinstance(layer, keras.layers.Dense):
-            return objection(layer, keras.layers.Dense) or cls(path, layer)
+            return reason_to_skip(layer, keras.layers.Dense) or cls(path, layer)
         if not isinstance(layer, keras.layers.EinsumDense):
             return None
         layout = _layout(layer)
         site = cls(path, layer, *layout) if layout else "its equation is no plain matrix product"
-        return objection(layer, keras.layers.EinsumDense) or site
+        return reason_to_skip(layer, keras.layers.EinsumDense) or site
 
     def _flat(self, x: Tensor) -> Tensor:
         return reshaped(x, [*x.shape[: -self.input_axes], math.prod(x.shape[-self.input_axes :])])

@@ -18,7 +18,7 @@ from attn_export.quantize.plan import Plan, Projection, Stored
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Linear
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.site import Observer, Read, Site, objection, real_rows
+from attn_export.sites.site import Observer, Read, Site, real_rows, reason_to_skip
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class TableSite(Site):
         if len(recording.readers_of(layer.weights[0])) > 1:  # it would be in the file twice
             return "another layer reads its table too"
         if not isinstance(layer, keras.layers.ReversibleEmbedding):
-            return objection(layer, keras.layers.Embedding) or cls(path, layer)
+            return reason_to_skip(layer, keras.layers.Embedding) or cls(path, layer)
         is_reversed = any(map(_is_reversed, recording.uses[path]))
         kind = ReversibleSite if is_reversed else cls
-        return objection(layer, keras.layers.ReversibleEmbedding) or kind(path, layer)
+        return reason_to_skip(layer, keras.layers.ReversibleEmbedding) or kind(path, layer)
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         return Plan(tables={self.path: Stored(self.path, np.asarray(self.layer.embeddings).T)})

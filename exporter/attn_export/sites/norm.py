@@ -1,4 +1,4 @@
-"""Layer and RMS norms. Spelled out they are faster, exact for constant tokens, and can take up a gain."""
+"""Layer and RMS norms. As basic operations they are faster, exact on constant tokens, and absorb a gain."""
 
 from __future__ import annotations
 

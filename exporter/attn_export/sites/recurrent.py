@@ -17,12 +17,12 @@ from attn_export.quantize.plan import Plan, Projection
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Linear
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.site import Observer, Read, Site, objection, real_rows
+from attn_export.sites.site import Observer, Read, Site, real_rows, reason_to_skip
 
 _STOCK = (keras.layers.LSTM, keras.layers.GRU)
 
 
-class _StateSpy(Dialect):
+class _StateRecorder(Dialect):
     def __init__(self) -> None:
         self.states: list[Tensor] = []
 
@@ -41,7 +41,7 @@ class RecurrentSite(Site):
             return None
         if stock is keras.layers.GRU and not layer.reset_after:
             return "it has reset_after=False"
-        return objection(layer, stock) or cls(path, layer)
+        return reason_to_skip(layer, stock) or cls(path, layer)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -66,9 +66,9 @@ class RecurrentSite(Site):
         training: Any = None,
     ) -> None:
         observer.add(self.names[0], real_rows(sequences, keras.tree.flatten(mask)[0], observer.mask))
-        spy = _StateSpy()
-        self.run(self.draft({}), spy, sequences, initial_state, mask)
-        observer.add(self.names[1], real_rows(np.concatenate(spy.states)))
+        recorder = _StateRecorder()
+        self.run(self.draft({}), recorder, sequences, initial_state, mask)
+        observer.add(self.names[1], real_rows(np.concatenate(recorder.states)))
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         cell, (given, recurrent) = self.layer.cell, self.names
@@ -84,16 +84,16 @@ class RecurrentSite(Site):
             }
         )
 
-    def _next(self, given: Sequence[Tensor], fed_back: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    def _next(self, given: Sequence[Tensor], recurrent: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         """The states after one step; the first is also the output. Few operations keep the file small."""
-        squash, gate, units = self.layer.activation, self.layer.recurrent_activation, self.layer.units
+        activate, gate, units = self.layer.activation, self.layer.recurrent_activation, self.layer.units
         if len(states) == 2:
-            summed = given[0] + fed_back
-            entry, forget, _, exit = tf.split(gate(summed), 4, -1)
-            memory = forget * states[1] + entry * squash(summed[..., 2 * units : 3 * units])
-            return [exit * squash(memory), memory]
-        back = tf.split(fed_back, 3, -1)
-        candidate = squash(given[2] + gate(given[1] + back[1]) * back[2])
+            summed = given[0] + recurrent
+            input_gate, forget_gate, _, output_gate = tf.split(gate(summed), 4, -1)
+            cell_state = forget_gate * states[1] + input_gate * activate(summed[..., 2 * units : 3 * units])
+            return [output_gate * activate(cell_state), cell_state]
+        back = tf.split(recurrent, 3, -1)
+        candidate = activate(given[2] + gate(given[1] + back[1]) * back[2])
         return [candidate + gate(given[0] + back[0]) * (states[0] - candidate)]
 
     def run(

@@ -102,7 +102,7 @@ class Site(ABC):
         return keras.tree.flatten(self.run(plan, Dialect(), *args, **kwargs))[0]
 
 
-def objection(layer: Any, stock: type[Any]) -> str | None:
+def reason_to_skip(layer: Any, stock: type[Any]) -> str | None:
     """Why a layer with one large weight is left as it is, if it is."""
     if type(layer).call is not stock.call:
         return "its class has a `call` of its own"

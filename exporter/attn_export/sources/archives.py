@@ -46,9 +46,8 @@ _AS_IN_KERAS_2 = rf"(?<![^/])_(?=(?:{'|'.join(_STOCK)})/vars/)"  # it put an und
 def _read_stock(file: TensorFile, prefix: str) -> Read:
     features, heads, depth = file.get(f"{prefix}query_dense/vars/0", None, None, None).shape
     value_depth = file.get(f"{prefix}value_dense/vars/0", features, heads, None).shape[2]
-    outputs = file.get(f"{prefix}output_dense/vars/0").shape[2:] or (
-        None,
-    )  # `output_shape` may have many axes
+    # `output_shape` may have many axes.
+    outputs = file.get(f"{prefix}output_dense/vars/0").shape[2:] or (None,)
     shapes = [(features, heads, depth)] * 2 + [(features, heads, value_depth), (heads, value_depth, *outputs)]
     linears = []
     for name, shape in zip(_STOCK, shapes, strict=True):

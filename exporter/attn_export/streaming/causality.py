@@ -96,7 +96,7 @@ def require_causal(original: Original, sequences: Sequences) -> None:
     )
 
 
-def refused_padding(original: Original, sequences: Sequences) -> set[str]:
+def inputs_that_refuse_padding(original: Original, sequences: Sequences) -> set[str]:
     """The inputs in which a stream cannot take padding.
 
     Keras's attention gives a padded position the mean of all values, those to come too.

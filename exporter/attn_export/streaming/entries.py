@@ -8,7 +8,7 @@ from attn_export.model.tf_private import scratch_graph
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
-from attn_export.streaming.causality import refused_padding, require_causal
+from attn_export.streaming.causality import inputs_that_refuse_padding, require_causal
 from attn_export.streaming.graphs import Sequences, StreamTracer, in_step, placeholder
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
@@ -36,7 +36,7 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
     unpadded: set[str] = set()
     if not signature.only_streams:  # those models are ours, and causal
         require_causal(original, sequences)
-        unpadded = refused_padding(original, sequences)
+        unpadded = inputs_that_refuse_padding(original, sequences)
 
     tracer, longest = StreamTracer(survey, draft, Dialect()), signature.sizes(signature.graphs[-1])
     given = [
@@ -53,9 +53,9 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
     own = {in_step(spec) for spec in sequences.inputs if spec.name in unpadded}
     inputs = tuple(replace(spec, least=1) if spec in own else spec for spec in step.inputs)
     names = {spec.name for spec in inputs}
-    answers = [spec for spec in map(in_step, sequences.outputs) if spec.name in outputs]
-    answers = [
-        replace(spec, shape=(BATCH, 1, *spec.shape[2:])) if LAST in names else spec for spec in answers
+    results = [spec for spec in map(in_step, sequences.outputs) if spec.name in outputs]
+    results = [
+        replace(spec, shape=(BATCH, 1, *spec.shape[2:])) if LAST in names else spec for spec in results
     ]
     shapes = {spec.name: tuple(NEW if size == CACHE else size for size in spec.shape) for spec in inputs}
     updates = [TensorSpec(state.update, "float32", shapes[state.input]) for state in step.state]
@@ -69,7 +69,7 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
                 "places of its cache. Build the mask from the length alone, or export without --stream."
             )
         axes.append(Axis(CACHE, _cache_sizes(sequences.length), pads=True, is_free=True))
-    entries = [Signature(inputs, (*answers, *updates), 1, tuple(axes), STEP, tuple(step.state))]
+    entries = [Signature(inputs, (*results, *updates), 1, tuple(axes), STEP, tuple(step.state))]
 
     if started and not given:
         raise AttnError(

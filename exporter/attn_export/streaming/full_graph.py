@@ -16,7 +16,7 @@ from attn_export.model.tracing import LayerError, ancestors, record
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
-from attn_export.streaming.layers import plain_calls
+from attn_export.streaming.layers import streamable_calls
 from attn_export.streaming.markers import MARK, MarkerDialect
 from attn_runtime.arrays import Array
 
@@ -29,7 +29,7 @@ _OF_SHAPE: dict[str, Any] = {
 }
 
 
-def redo(operation: Any, inputs: Sequence[Any]) -> list[Tensor]:
+def retrace(operation: Any, inputs: Sequence[Any]) -> list[Tensor]:
     """The same operation on other inputs, in the graph that is being traced."""
     tensors = [
         tf.convert_to_tensor(new, old.dtype) for new, old in zip(inputs, operation.inputs, strict=True)
@@ -40,7 +40,7 @@ def redo(operation: Any, inputs: Sequence[Any]) -> list[Tensor]:
 
 
 class FullGraph:
-    """Operations are constant, `given` (they read only inputs that come whole), or `streamed`."""
+    """Operations are constant, `given` (they read only unstreamed inputs), or `streamed`."""
 
     def __init__(
         self, survey: Survey, plan: Plan, dialect: Dialect, sequences: Collection[str], results: Iterable[str]
@@ -53,7 +53,7 @@ class FullGraph:
             return lowered(inputs)
 
         signature = replace(original.signature, batch=1)
-        with replaced(plain_calls(original.root, self.markers)):
+        with replaced(streamable_calls(original.root, self.markers)):
             self.recording = record(original.root, forward, signature)
         self.inputs = self.recording.inputs
         self.outputs = {name: self.recording.outputs[name] for name in results}
@@ -83,7 +83,7 @@ class FullGraph:
         where = "the model's own code" if is_root and len(self.recording.layers) > 1 else f"layer {path!r}"
         return LayerError(f"{where} cannot stream: {reason}. Change it, or export without --stream.")
 
-    def redo(self, operation: Any, inputs: Sequence[Any], dialect: Dialect) -> list[Tensor]:
+    def retrace(self, operation: Any, inputs: Sequence[Any], dialect: Dialect) -> list[Tensor]:
         if operation.type == MARK:
             tensors = map(tf.convert_to_tensor, inputs)
             return list(tf.nest.flatten(self.markers.mark_of(operation).run(dialect, *tensors)))
@@ -91,7 +91,7 @@ class FullGraph:
             return [tf.gather(*inputs, batch_dims=operation.get_attr("batch_dims"))]
         if inner_graphs(operation):
             raise self.refusal(operation, "it has a loop, a condition or a tf.function of its own")
-        return redo(operation, inputs)
+        return retrace(operation, inputs)
 
     def _evaluated(self, operations: Sequence[Any]) -> dict[Any, Array]:
         """The constants that other operations read, by `Tensor.ref()`."""
@@ -109,9 +109,11 @@ class FullGraph:
                     shape, dtype = operation.inputs[0].shape, operation.outputs[0].dtype.as_numpy_dtype
                     outputs = [_OF_SHAPE[operation.type](shape.as_list(), dtype)]
                 elif operation.type == "ResourceGather":
-                    outputs = redo(operation, [made[one.ref()] for one in operation.inputs])
+                    outputs = retrace(operation, [made[one.ref()] for one in operation.inputs])
                 else:
-                    outputs = self.redo(operation, [made[one.ref()] for one in operation.inputs], Dialect())
+                    outputs = self.retrace(
+                        operation, [made[one.ref()] for one in operation.inputs], Dialect()
+                    )
                 made |= {old.ref(): new for old, new in zip(operation.outputs, outputs, strict=False)}
             return [_value(made[one]) for one in wanted]
 

@@ -1,4 +1,4 @@
-"""The forward passes of a stream's two entry points: the step, and the start for inputs that come whole."""
+"""The forward passes of a stream's two entry points: the step, and the start, for unstreamed inputs."""
 
 from __future__ import annotations
 
@@ -37,8 +37,10 @@ class Sequences:
     def of(cls, signature: Signature) -> Sequences:
         """The stream runs along the size that an input and an output both have as their second axis."""
         sizes = {spec.shape[1] for spec in signature.inputs if spec.shape[1:]} - {None, 1}
-        answers = [spec for spec in signature.outputs if spec.role is not Role.ATTENTION and spec.shape[1:]]
-        found = [spec.shape[1] for spec in answers if spec.shape[1] in sizes]
+        candidates = [
+            spec for spec in signature.outputs if spec.role is not Role.ATTENTION and spec.shape[1:]
+        ]
+        found = [spec.shape[1] for spec in candidates if spec.shape[1] in sizes]
         if not found:
             given, made = (
                 ", ".join(spec.shape_text() for spec in side)
@@ -50,7 +52,8 @@ class Sequences:
             )
         size = min(found, key=lambda one: isinstance(one, int))  # a free axis, if there is one
         inputs, outputs = (
-            tuple(spec for spec in side if spec.shape[1:2] == (size,)) for side in (signature.inputs, answers)
+            tuple(spec for spec in side if spec.shape[1:2] == (size,))
+            for side in (signature.inputs, candidates)
         )
         return cls(signature.sizes(signature.graphs[-1]).get(size, size), inputs, outputs)  # type: ignore[arg-type]
 
@@ -125,7 +128,7 @@ class StreamTracer:
             return made[old.ref()] if old.ref() in made else tf.constant(graph.constants[old.ref()])
 
         for operation in (one for one in graph.given if one.inputs):
-            results = graph.redo(operation, list(map(tensor_of, operation.inputs)), self._dialect)
+            results = graph.retrace(operation, list(map(tensor_of, operation.inputs)), self._dialect)
             made |= {
                 old.ref(): tf.reshape(new, old.shape)
                 for old, new in zip(operation.outputs, results, strict=True)

@@ -93,7 +93,7 @@ def _is_stock(layer: Any, *kinds: Any) -> bool:
     return any(isinstance(layer, kind) and type(layer).call is kind.call for kind in kinds)
 
 
-def plain_calls(root: Any, dialect: Dialect) -> Iterator[tuple[Any, Callable[..., Any]]]:
+def streamable_calls(root: Any, dialect: Dialect) -> Iterator[tuple[Any, Callable[..., Any]]]:
     for layer in walk(root).values():
         if _is_stock(layer, layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D):
             is_valid = layer.padding != "same" or layer.kernel_size == (1,)

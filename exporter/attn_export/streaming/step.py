@@ -1,4 +1,4 @@
-"""One trace of a step. Rules ask it for positions and for state, and so declare the step's inputs."""
+"""One trace of a step. Its inputs are the positions and the state that the rules have asked it for."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Step:
         return tf.reshape(flat, shape), update
 
     def fixed(self, value: Static, arrange: Arrange = lambda tensor: tensor) -> Tensor:
-        """A fixed tensor, rearranged once instead of in every step."""
+        """A static value as a tensor of the step. `arrange` is applied once, and not in every step."""
         if value.constant is not None:
             with tf.init_scope():
                 arranged = np.asarray(arrange(tf.constant(value.constant)))

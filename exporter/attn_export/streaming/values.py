@@ -21,7 +21,7 @@ class CannotStream(Exception):
 
 @dataclass(frozen=True)
 class Static:
-    """A tensor that is known before the first position: a constant, or made from inputs that come whole."""
+    """A tensor that is known before the first position: a constant, or made from unstreamed inputs."""
 
     source: Tensor  # in the whole sequence's graph
     constant: Array | None
@@ -39,14 +39,13 @@ class Chunk:
     shape: tuple[int, ...]  # on the whole sequence
     axis: int
     inner: int = 1  # if a reshape merged time with later axes, how many entries each position has
-    lead: int = (
-        0  # earlier positions in front, for padding; if negative, how many a shift will cut off the end
-    )
+    # How many earlier positions pad its front. If negative, how many a shift will cut off the end.
+    lead: int = 0
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The new queries' part of a tensor that has an axis of queries and one of keys, such as scores.
+    """The new queries' rows of a tensor with an axis of queries and one of keys: scores, weights or a mask.
 
     Both lengths are open, and a file can reshape only one open length without arithmetic on shapes. So
     the parts keep one layout, [1, key heads, group * new, keys], and reshapes only rearrange `heads`.
@@ -71,7 +70,7 @@ def opened(shape: Sequence[Any], axis: int) -> list[int]:
     return [-1 if at == axis else int(size) for at, size in enumerate(shape)]
 
 
-def located(
+def time_axis_after_reshape(
     before: Sequence[int], axis: int, inner: int, length: int, after: Sequence[int]
 ) -> tuple[int, int]:
     """Where a reshape puts a time axis of this length: the new axis, and the new `inner`."""

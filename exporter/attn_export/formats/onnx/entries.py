@@ -19,7 +19,7 @@ class Entry:
     outputs: Sequence[Value]  # declarations
 
 
-def _nothing(value: Value) -> np.ndarray:
+def _empty_like(value: Value) -> np.ndarray:
     """An array of its type and rank, with no rows."""
     assert value.shape is not None and value.dtype is not None
     sizes = [size if isinstance(size, int) else 0 for size in value.shape]
@@ -27,7 +27,7 @@ def _nothing(value: Value) -> np.ndarray:
 
 
 def _any_shape(values: Sequence[Value]) -> list[Value]:
-    return [ir.val("", one.dtype, [None] * _nothing(one).ndim) for one in values]
+    return [ir.val("", one.dtype, [None] * _empty_like(one).ndim) for one in values]
 
 
 def _optional(value: Value, reader: ir.Graph) -> Value:
@@ -38,7 +38,7 @@ def _optional(value: Value, reader: ir.Graph) -> Value:
     return given
 
 
-def _number(graph: Graph, entry: Value) -> Value:
+def _entry_number(graph: Graph, entry: Value) -> Value:
     """What the input `entry` holds, or 0."""
     given, missing, like = Graph(), Graph(), [declared("", "int64", [1])]
     given.set_outputs([given.node("OptionalGetElement", entry)], like)
@@ -47,36 +47,36 @@ def _number(graph: Graph, entry: Value) -> Value:
     return graph.node("If", is_given, then_branch=given.graph, else_branch=missing.graph)
 
 
-def joined(entries: Sequence[Entry]) -> ir.Graph:
-    """With several, one more input picks. Every input is optional, and the others' outputs are empty.
+def merge_entries(entries: Sequence[Entry]) -> ir.Graph:
+    """With several entries, an extra input picks one. Inputs are optional, and the others' outputs empty.
 
     An input with a default would do as well, but onnxruntime does not list those, and warns of each.
     """
     inputs = [value for entry in entries for value in entry.inputs]
     outputs = [value for entry in entries for value in entry.outputs]
-    whole = entries[-1].graph
+    merged = entries[-1].graph
     if entries[1:]:
         inputs = [_optional(value, entry.graph) for entry in entries for value in entry.inputs]
         inputs.append(
             ir.Value(name=ENTRY, type=ir.OptionalType(ir.TensorType(ir.DataType.INT64)), shape=ir.Shape([1]))
         )
         outermost = Graph()
-        chosen = _number(outermost, inputs[-1])
+        chosen = _entry_number(outermost, inputs[-1])
         for entry in entries:
             graph, own = Graph(entry.graph), dict(zip(entry.outputs, entry.graph.outputs, strict=True))
             graph.set_outputs(
-                [own.get(one) or graph.constant(_nothing(one)) for one in outputs], _any_shape(outputs)
+                [own.get(one) or graph.constant(_empty_like(one)) for one in outputs], _any_shape(outputs)
             )
         for number, entry in reversed(list(enumerate(entries[:-1]))):
             graph = Graph() if number else outermost
             is_chosen = graph.node("Equal", chosen, graph.constant([number]))
             results = graph.multiple(
-                len(outputs), "If", is_chosen, then_branch=entry.graph, else_branch=whole
+                len(outputs), "If", is_chosen, then_branch=entry.graph, else_branch=merged
             )
             graph.set_outputs(results, _any_shape(outputs))
-            whole = graph.graph
+            merged = graph.graph
         for value in outputs:
             value.shape = ir.Shape([None, *(value.shape or ())[1:]])
-    whole.inputs.extend(inputs)
-    Graph(whole).set_outputs(list(whole.outputs), outputs)
-    return whole
+    merged.inputs.extend(inputs)
+    Graph(merged).set_outputs(list(merged.outputs), outputs)
+    return merged

@@ -21,7 +21,7 @@ _NUMBERS = count()
 
 
 class Graph:
-    """Nodes may be added in any order, and equal ones twice: `tidied` sees to both."""
+    """Nodes may be added in any order, and equal ones twice: `simplified` sees to both."""
 
     def __init__(self, graph: ir.Graph | None = None, inputs: Sequence[Value] = ()) -> None:
         self.graph = ir.Graph(inputs, [], nodes=[]) if graph is None else graph
@@ -82,7 +82,7 @@ def _order(graph: ir.Graph) -> None:
     graph.extend(needed)
 
 
-def tidied(graph: ir.Graph) -> ir.Model:
+def simplified(graph: ir.Graph) -> ir.Model:
     """A model in which each constant and each computation stands once."""
     graph.opset_imports.clear()
     graph.opset_imports.update({"": OPSET, MICROSOFT: 1})
@@ -99,7 +99,7 @@ def tidied(graph: ir.Graph) -> ir.Model:
 
 def serialize(graph: ir.Graph, metadata: dict[str, str] | None = None) -> bytes:
     """Names come from the nodes' order, since the converter's differ from run to run."""
-    model = tidied(graph)
+    model = simplified(graph)
     model.metadata_props.update(metadata or {})
     nodes = list(graph.all_nodes())
     constants = list(

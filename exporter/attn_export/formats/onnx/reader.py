@@ -87,9 +87,8 @@ def read(content: bytes) -> ModelFile:
         graphs.append(tuple(operators))
 
     visit(model.graph, {})
-    stored = {
-        tensor.name for tensor in model.graph.initializer if all(tensor.dims)
-    }  # an empty one is a default
+    # An empty initializer is an input's default, and no weight.
+    stored = {tensor.name for tensor in model.graph.initializer if all(tensor.dims)}
     inputs = tuple(declared(info) for info in model.graph.input if info.name not in stored)
     return ModelFile(
         "onnx", len(content), inputs, tuple(map(declared, model.graph.output)), tuple(graphs), versions

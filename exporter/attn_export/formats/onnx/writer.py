@@ -11,9 +11,9 @@ import onnx_ir as ir
 import tf2onnx
 
 from attn_export.formats.onnx.dialect import OnnxDialect
-from attn_export.formats.onnx.entries import Entry, joined
+from attn_export.formats.onnx.entries import Entry, merge_entries
 from attn_export.formats.onnx.frozen_graph import frozen
-from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, serialize, tidied
+from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, serialize, simplified
 from attn_export.formats.stand_ins import STAND_INS, traced_lengths, unconvertible
 from attn_export.model.original import Forward
 from attn_export.model.tracing import input_key, output_key, trace
@@ -29,7 +29,7 @@ _SAME_VALUES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
     dialect = OnnxDialect()
     entries = [_entry(survey, dialect, *entry) for entry in forwards(survey, plan, dialect)]
-    return serialize(joined(entries))
+    return serialize(merge_entries(entries))
 
 
 def _entry(survey: Survey, dialect: OnnxDialect, signature: Signature, forward: Forward) -> Entry:
@@ -39,12 +39,12 @@ def _entry(survey: Survey, dialect: OnnxDialect, signature: Signature, forward: 
     branches = {}
     for lengths in traced_lengths(signature):
         converted = _run_converter(trace(forward, signature, lengths))
-        foreign = {node.op_type for node in converted.all_nodes() if not _is_known(node)}
-        if foreign:
-            raise unconvertible(survey.original, foreign, "has no ONNX operator")
+        unsupported = {node.op_type for node in converted.all_nodes() if not _is_known(node)}
+        if unsupported:
+            raise unconvertible(survey.original, unsupported, "has no ONNX operator")
         _fill_stand_ins(converted, dialect)
         _connect(converted, inputs, signature, lengths)
-        branches[lengths] = tidied(converted).graph
+        branches[lengths] = simplified(converted).graph
     return Entry(_choose(signature, inputs, branches), inputs, outputs)
 
 
@@ -107,9 +107,8 @@ def _connect(converted: ir.Graph, inputs: Sequence[Value], signature: Signature,
     graph.set_outputs(results, results)
     converted.inputs.clear()
     for index, (spec, given) in enumerate(zip(signature.inputs, inputs, strict=True)):
-        if (
-            signature.graphs[1:] and not signature.is_free
-        ):  # fixes the shapes for the optimizer, and refuses any other length
+        if signature.graphs[1:] and not signature.is_free:
+            # This fixes the shapes for the optimizer, and refuses any other length.
             given = graph.reshape(given, signature.shape(spec, signature.batch, lengths))
         if input_key(index) in own:
             own[input_key(index)].replace_all_uses_with(given)
@@ -142,8 +141,8 @@ def _choose(signature: Signature, inputs: Sequence[Value], branches: dict[Length
 
 
 def _declare(spec: TensorSpec, signature: Signature) -> Value:
-    fixed: dict[Any, int] = {
+    static: dict[Any, int] = {
         axis.name: axis.lengths[0] for axis in signature.axes if not (axis.lengths[1:] or axis.is_free)
     }
-    sizes = fixed | {BATCH: signature.batch}
+    sizes = static | {BATCH: signature.batch}
     return declared(spec.name, spec.dtype, [sizes.get(size, size) for size in spec.shape])

@@ -43,14 +43,14 @@ def _sizes(shape: Any) -> tuple[int, ...]:
     return () if shape is None else tuple(map(int, shape))
 
 
-def _like(graph: Graph, model: int, shape: list[int]) -> int:
+def _tensor_like(graph: Graph, model: int, shape: list[int]) -> int:
     index = graph.tensor(shape)
     graph.subgraph.tensors[index].type = graph.subgraph.tensors[model].type
     return index
 
 
 def _shaped(graph: Graph, kind: str, source: int, shape: list[int], result: int | None = None) -> int:
-    result = _like(graph, source, shape) if result is None else result
+    result = _tensor_like(graph, source, shape) if result is None else result
     version = 2 if kind == "BROADCAST_TO" else 1  # there is no first version of it
     return graph.operator(kind, version, [source, graph.constant(np.array(shape, np.int32))], result)
 
@@ -58,15 +58,16 @@ def _shaped(graph: Graph, kind: str, source: int, shape: list[int], result: int 
 def _rewrite(graph: Graph, operator: Any) -> None:
     """Join neighbouring axes that every input treats alike. If too many remain, copy the inputs out."""
     result = int(operator.outputs[0])
-    whole, inputs = graph.shape(result), list(map(int, operator.inputs))
+    output_shape, inputs = graph.shape(result), list(map(int, operator.inputs))
     shapes = [
-        ((1,) * len(whole) + _sizes(graph.subgraph.tensors[one].shape))[-len(whole) :] for one in inputs
+        ((1,) * len(output_shape) + _sizes(graph.subgraph.tensors[one].shape))[-len(output_shape) :]
+        for one in inputs
     ]
-    axes = [axis for axis, size in enumerate(whole) if size != 1]
+    axes = [axis for axis, size in enumerate(output_shape) if size != 1]
     runs = [list(run) for _, run in groupby(axes, lambda axis: [shape[axis] == 1 for shape in shapes])]
     if len(runs) > MAX_AXES:
-        inputs = [_shaped(graph, "BROADCAST_TO", one, whole) for one in inputs]
-        shapes, runs = [tuple(whole)] * len(inputs), [axes]
+        inputs = [_shaped(graph, "BROADCAST_TO", one, output_shape) for one in inputs]
+        shapes, runs = [tuple(output_shape)] * len(inputs), [axes]
 
     def joined(shape: Any) -> list[int]:
         return [math.prod(shape[axis] for axis in run) for run in runs] or [1]
@@ -74,6 +75,6 @@ def _rewrite(graph: Graph, operator: Any) -> None:
     operator.inputs = [
         _shaped(graph, "RESHAPE", *pair) for pair in zip(inputs, map(joined, shapes), strict=True)
     ]
-    operator.outputs = [_like(graph, result, joined(whole))]
+    operator.outputs = [_tensor_like(graph, result, joined(output_shape))]
     graph.subgraph.operators.append(operator)
-    _shaped(graph, "RESHAPE", operator.outputs[0], whole, result)
+    _shaped(graph, "RESHAPE", operator.outputs[0], output_shape, result)

@@ -44,9 +44,11 @@ def _entry(survey: Survey, dialect: TFLiteDialect, signature: Signature, forward
     functions = [trace(forward, signature, one, f"graph_{index:03}") for index, one in enumerate(traced)]
     model = schema.ModelT.InitFromPackedBuf(_run_converter(functions))
 
-    foreign = {code.customCode.decode() for code in model.operatorCodes if code.customCode} - set(STAND_INS)
-    if foreign:
-        raise unconvertible(survey.original, foreign, "needs a Flex operator that a Pi's runtimes lack")
+    unsupported = {code.customCode.decode() for code in model.operatorCodes if code.customCode} - set(
+        STAND_INS
+    )
+    if unsupported:
+        raise unconvertible(survey.original, unsupported, "needs a Flex operator that a Pi's runtimes lack")
     for subgraph in model.subgraphs:
         _fill_stand_ins(Graph(model, subgraph), dialect.emitters)
         narrow_broadcasts(Graph(model, subgraph))

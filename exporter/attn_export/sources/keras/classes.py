@@ -1,4 +1,4 @@
-"""Tell whose each class in a file is, before Keras takes a look-alike for one of its own."""
+"""Tell the user's classes in a file from Keras's own, which may have the same names."""
 
 from __future__ import annotations
 
@@ -47,14 +47,14 @@ def _package(entry: Entry) -> str:
     return str(entry.get("module") or "").partition(".")[0]
 
 
-def _resembles(entry: Entry, stock: Any) -> bool:
-    """Releases add settings, so a third of today's will do. A user's own class seldom has that many."""
+def _has_stock_settings(entry: Entry, stock: Any) -> bool:
+    """Whether it has a third of the stock layer's settings, as old releases do and users' classes seldom."""
     expected = set(inspect.signature(stock.__init__).parameters) - _COMMON
     found = {RENAMED.get(stock.__name__, {}).get(key, key) for key in entry["config"]}
     return stock is keras.layers.InputLayer or 3 * len(expected & found) >= len(expected)
 
 
-def look_alike(contents: Contents, given: Collection[str]) -> str | None:
+def class_with_stock_name(contents: Contents, given: Collection[str]) -> str | None:
     """The name of a class of the user's, if it is a stock layer's name too and they gave no code for it."""
     for entry in contents.entries():
         name, stock = entry["class_name"], None if operation_of(entry) else stock_layer(entry["class_name"])
@@ -67,13 +67,13 @@ def look_alike(contents: Contents, given: Collection[str]) -> str | None:
         ):
             continue
         has_module = contents.legacy is None and "module" in entry
-        if _package(entry) not in _KERAS if has_module else not _resembles(entry, stock):
+        if _package(entry) not in _KERAS if has_module else not _has_stock_settings(entry, stock):
             return str(name)
     return None
 
 
 @contextmanager
-def plain_constructors() -> Iterator[None]:
+def lenient_constructors() -> Iterator[None]:
     """Keras saves `name`, `trainable` and `dtype` even for a class whose __init__ does not take them."""
 
     def from_config(stock: Any, kind: Any, config: Entry, *args: Any, **kwargs: Any) -> Any:

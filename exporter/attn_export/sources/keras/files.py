@@ -26,10 +26,10 @@ from attn_export.sources.archives import SAVED_BY_KERAS
 from attn_export.sources.keras import models
 from attn_export.sources.keras.classes import (
     GENERIC,
+    class_with_stock_name,
     import_keras_hub_if_used,
-    look_alike,
+    lenient_constructors,
     operation_of,
-    plain_constructors,
 )
 from attn_export.sources.keras.contents import Contents, entries_of, opened, text_of
 from attn_export.sources.keras.releases import advice_to_install, require_same_answers
@@ -37,14 +37,14 @@ from attn_export.sources.keras.user_code import objects_of, on_keras_3, place_of
 from attn_export.sources.keras2.builder import UnknownClass, rebuild
 from attn_export.sources.keras2.judge import judged_layer, judged_model
 from attn_export.sources.keras2.process import Keras2Process
-from attn_export.sources.keras2.sanitizer import vetted_config, write_copy
+from attn_export.sources.keras2.sanitizer import sanitized_config, write_copy
 from attn_export.sources.names import OWN_CODE
 from attn_runtime.errors import AttnError
 
 _CLASS = "SelfAttention"
 _REQUIRED = {"num_heads", "d_model"}
 _UNKNOWN = r"(?:Could not locate (?:class|function)|Unknown layer:|function identifier:) '?([^'\s]+)"
-_VOUCHED = "Its SelfAttention was read as the documented layer, as --standard-attention asks."
+_STANDARD_ATTENTION = "Its SelfAttention was read as the documented layer, as --standard-attention asks."
 _JUDGED = "The file is from Keras 2, so the original is tf-keras's `predict`, in float32."
 _BY_NAME = (
     "An .h5 file holds only names of classes. Give --custom-objects if you subclassed a layer under its name."
@@ -75,7 +75,7 @@ class Loaded:
     # Only from Keras 2:
     layers: Sequence[Any] = ()  # those that the file lists
     config: str | None = None  # what tf-keras may see of it
-    is_vouched: bool = False
+    is_standard_attention: bool = False
 
 
 def open_file(path: Path, options: Options, data: Data | None) -> Original:
@@ -106,7 +106,7 @@ def _load_in(process: Keras2Process, contents: Contents, loaded: Loaded, given: 
         for name, one in _named_in(loaded.config, objects).items()
         if not (file or str(getattr(one, "__module__", "")).startswith(("keras.", "tf_keras.")))
     }
-    process.ask("define", file=file, imports=imports, standard=loaded.is_vouched)
+    process.ask("define", file=file, imports=imports, standard=loaded.is_standard_attention)
     copy = write_copy(contents, loaded.config, process.folder)
     process.ask("load", path=str(copy), attention_reads_masks=contents.version >= (2, 10))
     copy.unlink()
@@ -126,13 +126,13 @@ def load(path: Path, contents: Contents, options: Options) -> Loaded:
     command = f"attn-export {options.format} {shlex.quote(str(path))}"
     with_classes = f"add the Python file that defines it, as in `{command} --custom-objects FILE.py`"
 
-    def lacking(name: str) -> AttnError:
+    def missing_code(name: str) -> AttnError:
         return AttnError(
             f"{path} uses {name!r}, whose code is not in the file. Either {with_classes}; or {OWN_CODE}."
         )
 
     import_keras_hub_if_used(contents, str(path))
-    if name := look_alike(contents, custom):
+    if name := class_with_stock_name(contents, custom):
         raise AttnError(
             f"{path} uses a class {name!r} that is not Keras's layer of that name, and whose code is not "
             f"in the file. Either {with_classes}; or {OWN_CODE}."
@@ -151,18 +151,18 @@ def load(path: Path, contents: Contents, options: Options) -> Loaded:
                 f"Instead, {with_classes}."
             )
     custom |= {_CLASS: StoredSelfAttention} if stored else {}
-    applying = {_VOUCHED: stored, _JUDGED: is_keras_2, _BY_NAME: contents.legacy is not None}
+    applying = {_STANDARD_ATTENTION: stored, _JUDGED: is_keras_2, _BY_NAME: contents.legacy is not None}
     notes = tuple(note for note, applies in applying.items() if applies)
     try:
-        with loading_as(contents.version), plain_constructors(), earlier_names():
+        with loading_as(contents.version), lenient_constructors(), earlier_names():
             if is_keras_2:
-                config = vetted_config(contents, {*custom, *keras.saving.get_custom_objects()})
+                config = sanitized_config(contents, {*custom, *keras.saving.get_custom_objects()})
                 model, layers = rebuild(contents, custom)
                 loaded = Loaded(model, notes, layers, config, bool(stored))
             else:
                 loaded = Loaded(_load_current(path, contents, custom), notes)
     except UnknownClass as error:
-        raise lacking(str(error)) from None
+        raise missing_code(str(error)) from None
     except Exception as error:  # Keras raises many kinds for a bad file
         unknown = re.search(_UNKNOWN, str(error))
         if contents.version > INSTALLED and not unknown:
@@ -171,7 +171,7 @@ def load(path: Path, contents: Contents, options: Options) -> Loaded:
                 f"{advice_to_install(contents.version)}."
             ) from error
         if unknown:
-            raise lacking(unknown[1]) from None
+            raise missing_code(unknown[1]) from None
         raise AttnError(f"cannot load {path}: {_cause(error)}. Instead, {OWN_CODE}.") from error
     adapt(loaded.model, contents.version)
     loaded.model.loss = contents.loss  # compiling could run code, and the loss says what the outputs are

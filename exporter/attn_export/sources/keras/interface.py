@@ -12,7 +12,7 @@ from attn_export.data.dataset import Data
 from attn_export.model import keras_private
 from attn_export.model.original import Forward, Tensors
 from attn_export.sources.keras.precision import HALVES, in_float32
-from attn_export.sources.keras.text.text_input import TextInput, entrance_of, vectorizers
+from attn_export.sources.keras.text.text_input import TextInput, text_input_of, vectorizers
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
@@ -48,7 +48,7 @@ def interface_of(model: Any, data: Data | None) -> Interface:
             (name, tensor.dtype, tuple(tensor.shape)) for name, tensor in zip(names, tensors, strict=True)
         ]
     else:
-        structure, described = _described_by_use(model, data)
+        structure, described = _inputs_of_subclass(model, data)
     if [dtype for _, dtype, _ in described] == ["string"]:
         described = [(_IDS, *described[0][1:])]
 
@@ -60,7 +60,7 @@ def interface_of(model: Any, data: Data | None) -> Interface:
         names = _leaf_names(results, _output_names(model, len(flat)))
         # ONNX has one name space for inputs and outputs.
         return {
-            f"{name}_output" if name in given else name: _plain(name, one)
+            f"{name}_output" if name in given else name: _dense_output(name, one)
             for name, one in zip(names, flat, strict=True)
             if one is not None
         }
@@ -70,11 +70,11 @@ def interface_of(model: Any, data: Data | None) -> Interface:
     if all(dtype != "string" for _, dtype, _ in described):
         return Interface(specs, widened, batch)
     raw = {name: tf.TensorSpec([batch or 1, *shape[1:]], dtype) for name, dtype, shape in described}
-    text = entrance_of(model, widened, raw)
+    text = text_input_of(model, widened, raw)
     return Interface(specs, text.forward, batch, text)
 
 
-def _plain(name: str, output: Any) -> Any:
+def _dense_output(name: str, output: Any) -> Any:
     """A dense tensor of real numbers."""
     if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
         found = f"is a {type(output).__name__}"
@@ -106,7 +106,7 @@ def _output_names(model: Any, count: int) -> list[str]:
     return list(getattr(model, "output_names", None) or ["output"] * count)
 
 
-def _described_by_use(model: Any, data: Data | None) -> tuple[Any, list[tuple[str, str, tuple[Any, ...]]]]:
+def _inputs_of_subclass(model: Any, data: Data | None) -> tuple[Any, list[tuple[str, str, tuple[Any, ...]]]]:
     """A subclassed model declares no inputs, so the data, or else its first call, shows them."""
     if vectorizers(model):
         return 0, [(_IDS, "string", (None,))]

@@ -28,7 +28,7 @@ def signature_of(model: Any, interface: Interface, options: Options, data: Data 
     batch = options.batch or interface.batch or 1
 
     def at(lengths: Mapping[Group, Sequence[int]]) -> Signature:
-        bare = _bare(interface, batch, lengths)
+        bare = _input_signature(interface, batch, lengths)
         return with_padding(interface.forward, with_outputs(model, interface.forward, bare), data)
 
     specs = {spec.name: spec for spec in interface.inputs}
@@ -68,11 +68,11 @@ def signature_of(model: Any, interface: Interface, options: Options, data: Data 
         return (*(length for length in steps if length < longest), longest)
 
     holds_ids = {group: len(specs[group[0][0]].shape) == 2 for group in groups}
-    hoped = {group: (text_lengths if holds_ids[group] else only_length)(group) for group in groups}
-    signature = at(hoped)
+    wanted = {group: (text_lengths if holds_ids[group] else only_length)(group) for group in groups}
+    signature = at(wanted)
     pairs = zip(groups, signature.axes, strict=True)
     allowed = {group: axis.lengths if axis.pads else only_length(group) for group, axis in pairs}
-    return signature if allowed == hoped else at(allowed)
+    return signature if allowed == wanted else at(allowed)
 
 
 def _length_in(data: Data | None, spec: TensorSpec, position: int) -> int | None:
@@ -81,7 +81,7 @@ def _length_in(data: Data | None, spec: TensorSpec, position: int) -> int | None
     return sample.shape[position - len(spec.shape)] if sample is not None and fits else None
 
 
-def _bare(interface: Interface, batch: int, lengths: Mapping[Group, Sequence[int]]) -> Signature:
+def _input_signature(interface: Interface, batch: int, lengths: Mapping[Group, Sequence[int]]) -> Signature:
     """Still without its outputs. The axes are seq, seq_2 and so on."""
     names = {group: f"{SEQ}_{index + 1}" if index else SEQ for index, group in enumerate(lengths)}
     name_at = {place: name for group, name in names.items() for place in group}
@@ -103,7 +103,7 @@ def _groups(model: Any, interface: Interface, batch: int, given: dict[Place, int
         sizes = {
             place: math.ceil(length / 2) if place in shorter else length for place, length in base.items()
         }
-        return _bare(interface, batch, {(place,): (size,) for place, size in sizes.items()})
+        return _input_signature(interface, batch, {(place,): (size,) for place, size in sizes.items()})
 
     def runs(signature: Signature) -> bool:
         shapes = {spec: signature.shape(spec, batch, signature.graphs[0]) for spec in signature.inputs}

@@ -1,4 +1,4 @@
-"""Find a Keras model's masks: the inputs that are no values themselves, and whose zeros hide positions."""
+"""Find a Keras model's masks: inputs that only gate other values, and whose zeros hide positions."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from attn_export.sources.keras.probes import random_probe
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Role, Signature, TensorSpec
 
-_WEIGHING = {"DivNoNan", "Mul", "RealDiv", *PRODUCTS}
-_CHOOSING = {"Max", "Softmax"}  # where a mask is added as a large penalty
+_MULTIPLYING = {"DivNoNan", "Mul", "RealDiv", *PRODUCTS}
+_SOFTMAX_LIKE = {"Max", "Softmax"}  # where a mask is added as a large penalty
 
 
 def with_masks(forward: Forward, signature: Signature, recording: Recording) -> Signature:
@@ -39,9 +39,9 @@ def _only_gates(spec: TensorSpec, recording: Recording) -> bool:
     from_own_alone = from_own - from_others
 
     def carries(operation: Any) -> bool:
-        if operation.type in _WEIGHING and operation in from_others:
+        if operation.type in _MULTIPLYING and operation in from_others:
             return from_own_alone.isdisjoint(x.op for x in operation.inputs)
-        return operation.type not in _CHOOSING and not all(y.dtype.is_bool for y in operation.outputs)
+        return operation.type not in _SOFTMAX_LIKE and not all(y.dtype.is_bool for y in operation.outputs)
 
     reached = computed_from(recording, [own], carries)
     meets_weights = any(op.type in PRODUCTS and not {x.op for x in op.inputs} <= from_own for op in reached)
@@ -82,7 +82,7 @@ class _Probe:
         if any(0 < np.mean((b == 0) & (a > 0)) <= 0.5 for a, b in zip(weights, masked_weights, strict=True)):
             return replace(spec, role=Role.MASK, default=1)
 
-        def is_unmoved(before: list[Array], changes: Arrays) -> bool:
+        def is_unchanged(before: list[Array], changes: Arrays) -> bool:
             pairs = (np.stack(pair) for pair in zip(before, self._run(changes)[0], strict=True))
             elsewhere = (np.delete(two, hidden, 2) if two.shape[2:3] == (length,) else two for two in pairs)
             return all(np.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True) for a, b in elsewhere)
@@ -92,9 +92,9 @@ class _Probe:
             if array.shape[1:2] == (length,) and (name not in self._gates or array.size > mask.size):
                 changed = {name: array.copy()}
                 changed[name][:, hidden] = self._other[name][:, hidden]
-                if is_unmoved(masked, changed | {spec.name: mask}) and not is_unmoved(shown, changed):
+                if is_unchanged(masked, changed | {spec.name: mask}) and not is_unchanged(shown, changed):
                     # If its size counts too, it may be a quantity, for which ones are no default.
                     doubled = (2 * self._open[spec.name]).astype(spec.dtype)
-                    is_flag = is_unmoved(shown, {spec.name: doubled})
+                    is_flag = is_unchanged(shown, {spec.name: doubled})
                     return replace(spec, role=Role.MASK, default=1 if is_flag else None)
         return spec

@@ -18,7 +18,7 @@ from attn_export.options import Options
 from attn_export.sources import single_layer
 from attn_export.sources.keras.interface import interface_of
 from attn_export.sources.keras.lengths import signature_of
-from attn_export.sources.keras.precision import is_narrow
+from attn_export.sources.keras.precision import is_half_precision
 from attn_export.sources.keras.text.vocabulary import text_signature, with_text
 from attn_export.sources.keras.user_code import is_from_keras_2
 from attn_export.sources.metadata import as_classifier
@@ -60,7 +60,7 @@ def from_model(model: Any, options: Options, data: Data | None) -> Original:
         for spec in signature.inputs
         if spec.default is not None
     ]
-    if is_narrow(model):
+    if is_half_precision(model):
         notes.append(_WIDENED)
     if getattr(model, "preprocessor", None):
         notes.append(_PREPROCESSED)

@@ -17,7 +17,7 @@ from attn_runtime.verify.measures import energy
 
 _EXACT_DB = 90
 PROBE_LENGTH = 64
-# In some models' units a value near 1 is as good as zero, or already beyond what they can tell apart.
+# Sizes of inputs to try: a value near 1 may be negligible to a model, or may already saturate it.
 _LEVELS = (1.0, 1e-3, 1e2, 3e4)
 
 

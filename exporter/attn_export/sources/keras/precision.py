@@ -16,7 +16,7 @@ from attn_export.model.patches import in_this_thread, overridden, walk
 HALVES = ("float16", "bfloat16")
 
 
-class _Widened(keras.DTypePolicy):
+class _Float32Policy(keras.DTypePolicy):
     """Other threads may be running the same layer, and go on as they were."""
 
     def __init__(self, layer: Any) -> None:
@@ -38,7 +38,7 @@ def to_float32(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float32)
 
 
-def _wide_inputs(convert: Callable[[list[Tensor]], list[Tensor]], given: list[Tensor]) -> list[Tensor]:
+def _float32_inputs(convert: Callable[[list[Tensor]], list[Tensor]], given: list[Tensor]) -> list[Tensor]:
     pairs = zip(given, convert(given), strict=True)
     return [to_float32(x) if y is not None and y.dtype.name in HALVES else y for x, y in pairs]
 
@@ -46,20 +46,20 @@ def _wide_inputs(convert: Callable[[list[Tensor]], list[Tensor]], given: list[Te
 def _changes(layers: list[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
     for layer in layers:
         if {layer.compute_dtype, layer.input_dtype} & set(HALVES) and not layer.quantization_mode:
-            yield layer, keras_private.policy_override(_Widened(layer))
+            yield layer, keras_private.policy_override(_Float32Policy(layer))
         # A functional graph remembers the types of the tensors that it was built on.
         if (graph := keras_private.graph_of(layer)) is None:
             continue
         if any(tensor.dtype in HALVES for tensor in graph.inputs):
             name, convert = keras_private.input_conversion(graph)
-            yield graph, {name: in_this_thread(partial(_wide_inputs, convert), convert)}
+            yield graph, {name: in_this_thread(partial(_float32_inputs, convert), convert)}
         for operation in graph.operations:
             is_cast = type(operation).__name__ == "Cast" and not isinstance(operation, keras.layers.Layer)
             if is_cast and operation.dtype in HALVES:
                 yield operation, {"call": in_this_thread(to_float32, operation.call)}
 
 
-def is_narrow(model: Any) -> bool:
+def is_half_precision(model: Any) -> bool:
     return any(layer.compute_dtype in HALVES for layer in walk(model).values())
 
 

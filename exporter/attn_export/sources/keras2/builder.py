@@ -24,7 +24,7 @@ _WITHOUT_EFFECT = {
     *("implementation", "robust_masking", "softmax_robust_masking", "trainable"),
 }
 # Settings that Keras 3 lacks, and the values at which they do nothing.
-_IDLE = {"groups": 1, "ragged": False, "time_major": False}
+_NO_OP_VALUES = {"groups": 1, "ragged": False, "time_major": False}
 AUGMENTING = [
     f"Random{what}" for what in ("Contrast", "Flip", "Height", "Rotation", "Translation", "Width", "Zoom")
 ]
@@ -79,8 +79,8 @@ class _Builder:
         for key, value in config.items():
             if key.endswith(_FOR_TRAINING) or key in _WITHOUT_EFFECT:
                 continue  # with no dropout, rows that attend to nothing get equal weights, as in Keras 2
-            if key in _IDLE and key not in known:
-                if value != _IDLE[key]:
+            if key in _NO_OP_VALUES and key not in known:
+                if value != _NO_OP_VALUES[key]:
                     raise ValueError(f"layer {config['name']!r} has {key}={value}, which Keras 3 lacks")
             elif key in ("rate", "stddev"):  # of noise in training; Keras 3 allows less
                 settings[key] = 0.0

@@ -115,13 +115,13 @@ class Judge:
         """For each output of each call of a listed layer: that layer's index; the output and its mask."""
         calls: list[tuple[int, Any]] = []
 
-        def noted(index: int, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call_and_record(index: int, call: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = call(*args, **kwargs)
             calls.extend((index, one) for one in tf.nest.flatten(result) if tf.is_tensor(one))
             return result
 
         for index, layer in enumerate(_leaves(self.model)):
-            patch.object(layer, "call", partial(noted, index, layer.call)).start()
+            patch.object(layer, "call", partial(call_and_record, index, layer.call)).start()
         self.model(self._inputs(arrays), training=False)
         patch.stopall()
         calls = [(index, one) for index, one in calls if one.dtype != tf.string]

@@ -1,4 +1,4 @@
-"""Make tf-keras the judge of a rebuilt model, once the two agree on inputs with padding and masks."""
+"""Make tf-keras the reference for a rebuilt model, once the two agree on inputs with padding and masks."""
 
 from __future__ import annotations
 

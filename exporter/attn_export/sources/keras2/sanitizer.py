@@ -33,18 +33,18 @@ _STOCK = {
 _ACTIVATIONS = set(vars(keras.activations)) - {"get", "serialize", "deserialize"}
 
 
-def _vetted(value: Any, given: Collection[str]) -> Any:
+def _sanitized(value: Any, given: Collection[str]) -> Any:
     if isinstance(value, list):
-        return [_vetted(one, given) for one in value]
+        return [_sanitized(one, given) for one in value]
     if not isinstance(value, dict):
         return value
     entry = {key: one for key, one in value.items() if key != "compile_config"}
     if "class_name" in entry and entry["class_name"] not in _VALUES:
-        entry = _vetted_entry(entry, given)
-    return {key: _vetted(one, given) for key, one in entry.items()}
+        entry = _sanitized_entry(entry, given)
+    return {key: _sanitized(one, given) for key, one in entry.items()}
 
 
-def _vetted_entry(entry: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+def _sanitized_entry(entry: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     kind, config = entry["class_name"], entry.get("config")
     if kind in ("Lambda", "__lambda__"):
         raise ValueError("its Lambda is unsafe")
@@ -69,8 +69,8 @@ def _vetted_entry(entry: dict[str, Any], given: Collection[str]) -> dict[str, An
     return entry | {"config": config}
 
 
-def vetted_config(contents: Contents, given: Collection[str]) -> str:
-    return json.dumps(_vetted(json.loads(contents.config_text), given))
+def sanitized_config(contents: Contents, given: Collection[str]) -> str:
+    return json.dumps(_sanitized(json.loads(contents.config_text), given))
 
 
 def write_copy(contents: Contents, config: str, folder: Path) -> Path:

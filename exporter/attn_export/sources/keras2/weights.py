@@ -32,12 +32,12 @@ def load_weights(body: Any, contents: Contents) -> None:
             layer.finalize_state()
 
 
-def _learned_and_fixed(layer: Any) -> tuple[list[Any], list[Any]]:
+def _trainable_and_frozen(layer: Any) -> tuple[list[Any], list[Any]]:
     if not isinstance(getattr(layer, "layers", None), list):
         return layer.trainable_weights, layer.non_trainable_weights
-    parts = list(map(_learned_and_fixed, layer.layers))
-    learned, fixed = ([variable for part in parts for variable in part[side]] for side in (0, 1))
-    return (learned, fixed) if layer.trainable else ([], learned + fixed)
+    parts = list(map(_trainable_and_frozen, layer.layers))
+    trainable, frozen = ([variable for part in parts for variable in part[side]] for side in (0, 1))
+    return (trainable, frozen) if layer.trainable else ([], trainable + frozen)
 
 
 def _listed(group: Any, title: str) -> list[str]:
@@ -55,8 +55,8 @@ def _by_order(body: Any, contents: Contents) -> list[tuple[Any, str]]:
     if len(groups) != len(layers):
         raise ValueError(f"it has tensors for {len(groups)} layers; expected {len(layers)}")
     for layer, group in zip(layers, groups, strict=True):
-        learned, fixed = _learned_and_fixed(layer)
-        variables = list({id(variable): variable for variable in learned + fixed}.values())
+        trainable, frozen = _trainable_and_frozen(layer)
+        variables = list({id(variable): variable for variable in trainable + frozen}.values())
         names = [f"{group.name[1:]}/{name}" for name in _listed(group, "weight_names")]
         if len(names) != len(variables):
             raise ValueError(f"layer {layer.name!r} has {len(names)} tensors; expected {len(variables)}")

@@ -16,7 +16,7 @@ from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Sta
 from attn_runtime.streams.names import RECURRENT, SUM
 
 
-def _apart(
+def _per_position(
     step: Step, operation: Any, values: Sequence[Value], axes: Iterable[int], shift: int = 0
 ) -> list[Value]:
     """For an operation with one chunk, which it reads along `axes`. `shift` is how far time moves."""
@@ -28,7 +28,9 @@ def _apart(
     inputs = [step.fixed(value) if isinstance(value, Static) else chunk.tensor for value in values]
     return [
         replace(chunk, tensor=new, shape=tuple(old.shape), axis=chunk.axis + shift)
-        for old, new in zip(operation.outputs, step.graph.redo(operation, inputs, step.dialect), strict=True)
+        for old, new in zip(
+            operation.outputs, step.graph.retrace(operation, inputs, step.dialect), strict=True
+        )
     ]
 
 
@@ -42,7 +44,7 @@ def reduction(step: Step, operation: Any, values: Sequence[Value]) -> list[Value
         return [scores.over_keys(operation, value, axes)]
     assert isinstance(value, Chunk)
     keeps_axes = len(operation.outputs[0].shape) == len(value.shape)
-    return _apart(
+    return _per_position(
         step, operation, values, axes, 0 if keeps_axes else -sum(axis < value.axis for axis in axes)
     )
 
@@ -50,11 +52,11 @@ def reduction(step: Step, operation: Any, values: Sequence[Value]) -> list[Value
 def along_the_last(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     if isinstance(values[0], Scores) and operation.type == "Softmax":
         return [scores.softmax(values[0])]
-    return _apart(step, operation, values, [-1])
+    return _per_position(step, operation, values, [-1])
 
 
 def along_given(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    return _apart(step, operation, values, _axes(operation, values[1]))
+    return _per_position(step, operation, values, _axes(operation, values[1]))
 
 
 def running_sum(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -79,18 +81,18 @@ def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
         raise CannotStream("it gathers with batch_dims")
     if isinstance(table, Chunk):
         shift = len(operation.inputs[1].shape) - 1 if axis < table.axis else 0
-        return _apart(step, operation, values, [axis], shift)
-    return _apart(step, operation, values, [], axis)
+        return _per_position(step, operation, values, [axis], shift)
+    return _per_position(step, operation, values, [], axis)
 
 
 def one_hot(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     is_before_time = isinstance(values[0], Chunk) and 0 <= operation.get_attr("axis") <= values[0].axis
-    return _apart(step, operation, values, [], 1 if is_before_time else 0)
+    return _per_position(step, operation, values, [], 1 if is_before_time else 0)
 
 
 def by_image(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     """Each position is an image of its own, as under TimeDistributed."""
-    return _apart(step, operation, values, [1, 2, 3])
+    return _per_position(step, operation, values, [1, 2, 3])
 
 
 def _recurrence(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -120,7 +122,7 @@ def marked(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     if step.graph.markers.mark_of(operation).recurs:
         return _recurrence(step, operation, values)
     is_look_up = operation.inputs[0].dtype.is_integer
-    return _apart(step, operation, values, [] if is_look_up else [-1])
+    return _per_position(step, operation, values, [] if is_look_up else [-1])
 
 
 RULES = {

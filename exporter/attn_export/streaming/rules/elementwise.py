@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from attn_export.streaming.full_graph import redo
+from attn_export.streaming.full_graph import retrace
 from attn_export.streaming.rules.scores import combined
 from attn_export.streaming.step import Step
 from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Static, Value, constant_of
@@ -37,21 +37,21 @@ def _mask_axes(step: Step, value: Value, chunk: Chunk) -> set[int]:
 def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     shape = tuple(operation.outputs[0].shape)
     chunks = [value for value in values if isinstance(value, Chunk)]
-    times = {chunk.axis - len(chunk.shape) for chunk in chunks}
-    times = times.union(*(_mask_axes(step, value, chunk) for value in values for chunk in chunks[:1]))
-    squares = {tuple(at - one.heads.ndim for at in one.axes) for one in values if isinstance(one, Scores)}
-    times = times.union(*squares)
-    if len(times) > 2 or len(squares) > 1 or len({(chunk.inner, chunk.lead) for chunk in chunks}) > 1:
+    time_axes = {chunk.axis - len(chunk.shape) for chunk in chunks}
+    time_axes = time_axes.union(*(_mask_axes(step, value, chunk) for value in values for chunk in chunks[:1]))
+    score_axes = {tuple(at - one.heads.ndim for at in one.axes) for one in values if isinstance(one, Scores)}
+    time_axes = time_axes.union(*score_axes)
+    if len(time_axes) > 2 or len(score_axes) > 1 or len({(chunk.inner, chunk.lead) for chunk in chunks}) > 1:
         raise CannotStream(MIXES)
-    if len(times) == 2:
-        query, key = (at + len(shape) for at in next(iter(squares), sorted(times)))
-        return [combined(step, lambda *parts: redo(operation, parts)[0], shape, values, (query, key))]
-    (time,), chunk = times, chunks[0]
+    if len(time_axes) == 2:
+        query, key = (at + len(shape) for at in next(iter(score_axes), sorted(time_axes)))
+        return [combined(step, lambda *parts: retrace(operation, parts)[0], shape, values, (query, key))]
+    (time,), chunk = time_axes, chunks[0]
     inputs = [
         step.beside(value, chunk, time + len(old.shape))
         for value, old in zip(values, operation.inputs, strict=True)
     ]
-    return [Chunk(redo(operation, inputs)[0], shape, time + len(shape), chunk.inner, chunk.lead)]
+    return [Chunk(retrace(operation, inputs)[0], shape, time + len(shape), chunk.inner, chunk.lead)]
 
 
 def band(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:

@@ -18,8 +18,8 @@ from attn_export.streaming.values import (
     Static,
     Value,
     constant_of,
-    located,
     opened,
+    time_axis_after_reshape,
 )
 from attn_runtime.streams.names import HISTORY
 
@@ -32,7 +32,9 @@ def _shape(operation: Any) -> tuple[int, ...]:
 
 def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int, ...]) -> Value:
     if isinstance(value, Scores):
-        (query, inner), (key, _) = (located(before, at, 1, step.length, shape) for at in value.axes)
+        (query, inner), (key, _) = (
+            time_axis_after_reshape(before, at, 1, step.length, shape) for at in value.axes
+        )
         if inner > 1 or shape[key] != step.length:
             raise CannotStream("it merges an axis of its scores with another")
         return replace(
@@ -42,7 +44,7 @@ def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int,
         raise CannotStream("a shape in it depends on the input's values")
     if tuple(before) == shape:
         return replace(value, shape=shape)
-    axis, inner = located(before, value.axis, value.inner, step.length + value.lead, shape)
+    axis, inner = time_axis_after_reshape(before, value.axis, value.inner, step.length + value.lead, shape)
     return Chunk(tf.reshape(value.tensor, opened(shape, axis)), shape, axis, inner, value.lead)
 
 
@@ -86,7 +88,7 @@ def repeat(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     return [replace(value, tensor=tensor, shape=shape)]
 
 
-def _cut(
+def _sliced(
     step: Step, value: Value, before: Sequence[int], ranges: Sequence[range], shape: tuple[int, ...]
 ) -> Value:
     """The entries in `ranges` along each axis, in a shape that may have other axes of size 1."""
@@ -129,13 +131,13 @@ def strided_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[V
             slices.append(slice(None if has("begin", at) else begin, None if has("end", at) else end, stride))
     slices += [slice(None)] * (len(before) - len(slices))
     ranges = [range(size)[one] for size, one in zip(before, slices, strict=True)]
-    return [_cut(step, values[0], before, ranges, _shape(operation))]
+    return [_sliced(step, values[0], before, ranges, _shape(operation))]
 
 
 def plain_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     shape = _shape(operation)
     ranges = [range(start, start + size) for start, size in zip(constant_of(values[1]), shape, strict=True)]
-    return [_cut(step, values[0], operation.inputs[0].shape, ranges, shape)]
+    return [_sliced(step, values[0], operation.inputs[0].shape, ranges, shape)]
 
 
 def split(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -147,7 +149,7 @@ def split(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     for output in operation.outputs:
         ranges, size = list(map(range, before)), 1 if is_unpack else output.shape[axis]
         ranges[axis], start = range(start, start + size), start + size
-        parts.append(_cut(step, values[source], before, ranges, tuple(output.shape)))
+        parts.append(_sliced(step, values[source], before, ranges, tuple(output.shape)))
     return parts
 
 

@@ -31,7 +31,7 @@ _STOCK = {
 _SAME_TEXT = ("ExpandDims", "Identity", "Reshape", "Squeeze")
 
 
-def cannot_carry(what: str, why: str) -> AttnError:
+def unsupported_text_step(what: str, why: str) -> AttnError:
     return AttnError(
         f"{what} cannot be carried to a device without TensorFlow: {why}. A standardiser may use "
         "lower, upper, strip, join and regex_replace of tf.strings. "
@@ -47,7 +47,7 @@ def steps_of(standardize: str | Callable[[Tensor], Tensor] | None) -> list[Step]
         traced = tf.function(lambda text: standardize(text), autograph=False)
         graph = traced.get_concrete_function(tf.TensorSpec([None], tf.string)).graph
     except Exception as error:  # users' code may raise anything
-        raise cannot_carry(what, f"tracing it failed ({keras_message(error)})") from error
+        raise unsupported_text_step(what, f"tracing it failed ({keras_message(error)})") from error
     return steps_between(graph.inputs[0], graph.outputs[0], what)
 
 
@@ -60,7 +60,7 @@ def steps_between(source: Tensor, result: Tensor, what: str) -> list[Step]:
         try:
             result, step = _step(result.op)
         except Untranslatable as part:
-            raise cannot_carry(what, f"it uses {part}") from None
+            raise unsupported_text_step(what, f"it uses {part}") from None
         steps.insert(0, step)
     return steps
 

@@ -28,7 +28,7 @@ def vectorizers(model: Any) -> dict[str, Any]:
     return {path: one for path, one in walk(model).items() if isinstance(one, keras.layers.TextVectorization)}
 
 
-def entrance_of(model: Any, forward: Forward, specs: dict[str, tf.TensorSpec]) -> TextInput:
+def text_input_of(model: Any, forward: Forward, specs: dict[str, tf.TensorSpec]) -> TextInput:
     """`specs` has each input of `forward`, and at least one is a string."""
     name, *others = (name for name, spec in specs.items() if spec.dtype == tf.string)
     layers = vectorizers(model)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from attn_export.model.original import Original, Tensors
 from attn_export.options import TEXT_LENGTHS, Options
-from attn_export.sources.keras.text.standardizer import cannot_carry, steps_of
+from attn_export.sources.keras.text.standardizer import steps_of, unsupported_text_step
 from attn_export.sources.keras.text.text_input import TextInput
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Signature
@@ -22,28 +22,28 @@ from attn_runtime.bundle.task import Text
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks.vectorizer import UNKNOWN, Vectorizer
 
-_AWKWARD = (*string.punctuation, *string.whitespace, "\u00a0", "É", "ß", "İ", "Σ", "語", "7", "<br />", "")
+_EDGE_CASES = (*string.punctuation, *string.whitespace, "\u00a0", "É", "ß", "İ", "Σ", "語", "7", "<br />", "")
 _PROBE_WORDS = 2000
 
 
 def text_signature(text_input: TextInput, options: Options, at: Callable[[Options], Signature]) -> Signature:
     """`at` gives the signature for some options. Short texts get short graphs if padding changes nothing."""
-    fixed = text_input.layer.get_config()["output_sequence_length"]
-    if fixed and options.lengths[-1:] not in ((), (fixed,)):
+    cut_at = text_input.layer.get_config()["output_sequence_length"]
+    if cut_at and options.lengths[-1:] not in ((), (cut_at,)):
         raise AttnError(
-            f"--seq-len must end at {fixed}, the output_sequence_length of {text_input.layer.name!r}."
+            f"--seq-len must end at {cut_at}, the output_sequence_length of {text_input.layer.name!r}."
         )
-    longest = fixed or TEXT_LENGTHS[-1]
-    hoped = options.lengths or (*(length for length in TEXT_LENGTHS if length < longest), longest)
-    signature = at(replace(options, seq_len=hoped))
-    if signature.pads and not (fixed and any(spec.length_axes for spec in signature.outputs)):
+    longest = cut_at or TEXT_LENGTHS[-1]
+    wanted = options.lengths or (*(length for length in TEXT_LENGTHS if length < longest), longest)
+    signature = at(replace(options, seq_len=wanted))
+    if signature.pads and not (cut_at and any(spec.length_axes for spec in signature.outputs)):
         return signature
-    if not fixed and len(options.lengths) != 1:
+    if not cut_at and len(options.lengths) != 1:
         raise AttnError(
             f"layer {text_input.layer.name!r} has no output_sequence_length, and padding changes this "
             "model's results. Give one --seq-len N, and every text is padded to N tokens."
         )
-    signature = at(replace(options, seq_len=hoped[-1]))
+    signature = at(replace(options, seq_len=wanted[-1]))
     return replace(signature, axes=tuple(replace(axis, pads=False) for axis in signature.axes))
 
 
@@ -53,7 +53,9 @@ def with_text(original: Original, text_input: TextInput) -> Original:
     try:
         vocabulary = list(map(str, text_input.layer.get_vocabulary()))
     except UnicodeDecodeError:
-        raise cannot_carry(f"layer {text_input.layer.name!r}", "its vocabulary is not valid text") from None
+        raise unsupported_text_step(
+            f"layer {text_input.layer.name!r}", "its vocabulary is not valid text"
+        ) from None
     if len(vocabulary) <= 2:
         raise AttnError(f"layer {text_input.layer.name!r} has no vocabulary. Call its `adapt` first.")
     settings = {
@@ -88,7 +90,7 @@ def _padded_as_by_keras(original: Original, length: int, inputs: Tensors) -> Ten
 def probe_texts(vocabulary: list[str]) -> list[str]:
     random = np.random.default_rng(0)
     words = [vocabulary[index] for index in random.integers(2, len(vocabulary), _PROBE_WORDS)]
-    marks = [_AWKWARD[index % len(_AWKWARD)] for index in range(len(words))]
+    marks = [_EDGE_CASES[index % len(_EDGE_CASES)] for index in range(len(words))]
     triples = zip(words, marks, reversed(words), strict=True)
     return [
         f"{first}{mark}{last.title()} {mark} {first.upper()} {last}{mark}" for first, mark, last in triples
@@ -100,7 +102,7 @@ def _require_same_ids(text_input: TextInput, vectorizer: Vectorizer, vocabulary:
     for text, row in zip(texts, text_input.layer(tf.constant(texts)).numpy(), strict=True):
         ours, theirs = (np.trim_zeros(np.array(ids), "b").tolist() for ids in (vectorizer.ids(text), row))
         if ours != theirs:
-            raise cannot_carry(
+            raise unsupported_text_step(
                 f"layer {text_input.layer.name!r}", f"it turns {text!r} into {theirs}, not {ours}"
             )
 
