@@ -9,13 +9,7 @@ from onnx import TensorProto
 
 from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, int8_weights, serialize
 from attn_export.formats.onnx.reader import QUANTIZATION_KEY
-from attn_export.quantize.integer_layer import (
-    COARSE,
-    Grid,
-    IntegerLayer,
-    attention,
-    integer_bias,
-)
+from attn_export.quantize.integer_layer import COARSE, Grid, IntegerLayer, attention, integer_bias
 from attn_export.quantize.plan import Stored
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import Signature

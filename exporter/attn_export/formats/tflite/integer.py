@@ -8,13 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from attn_export.formats.tflite.graph import Graph, serialize
-from attn_export.quantize.integer_layer import (
-    COARSE,
-    Grid,
-    IntegerLayer,
-    attention,
-    integer_bias,
-)
+from attn_export.quantize.integer_layer import COARSE, Grid, IntegerLayer, attention, integer_bias
 from attn_export.quantize.plan import Stored
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import Signature
