@@ -46,8 +46,8 @@ def float32_by_default() -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(source: Any) -> Iterator[None]:
-    """Give a user's object back with the attributes that it had, whatever its `call` stores in them."""
+def preserved(source: Any) -> Iterator[None]:
+    """Restore the attributes of a user's layers afterwards, whatever their `call` stores in them."""
     with _ONE_AT_A_TIME, float32_by_default():
         layers = walk(source).values() if isinstance(source, keras.layers.Layer) else ()
         saved = [(vars(layer), dict(vars(layer))) for layer in layers]
@@ -102,3 +102,17 @@ def observed(watchers: Iterable[tuple[Any, Callable[..., None]]]) -> Iterator[No
 
     with replaced([(layer, partial(watch_then_call, watch, layer.call)) for layer, watch in watchers]):
         yield
+
+
+@contextmanager
+def recorded_calls(layers: Mapping[Any, Any]) -> Iterator[list[tuple[Any, Any, Any]]]:
+    """A list that gets (the layer's key, its arguments, its result) as each call of these layers ends."""
+    calls: list[tuple[Any, Any, Any]] = []
+
+    def call_and_record(key: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        calls.append((key, (args, kwargs), result))
+        return result
+
+    with replaced([(layer, partial(call_and_record, key, layer.call)) for key, layer in layers.items()]):
+        yield calls

@@ -10,14 +10,12 @@ from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from attn_export.model.attention_layers import is_attention
 from attn_export.model.original import Forward, Tensor, Tensors, keras_message
 from attn_export.model.patches import replaced, walk
-from attn_runtime.arrays import Array
+from attn_export.model.tf_private import inner_graphs
 from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.errors import AttnError
 
@@ -58,7 +56,7 @@ def _traced(body: Callable[[Tensors], Any], signature: Signature, lengths: Lengt
         if isinstance(error, AttnError) and "Exception encountered" not in str(error):
             raise  # ours, unless Keras has wrapped it to name a layer
         where = "".join(f" and length {length}" for length in lengths)
-        advice = " If it takes other lengths only, name them with --seq-len." * bool(lengths)
+        advice = " If it takes other lengths only, name them with --seq-len." if lengths else ""
         raise LayerError(
             f"the model cannot run as a static graph at batch {signature.batch}{where}: "
             f"{keras_message(error).rstrip('.')}.{advice}"
@@ -86,13 +84,6 @@ def origin(tensor: Tensor) -> Any:
     return operation
 
 
-def static_value(tensor: Tensor) -> Array | None:
-    """A traced tensor's value, if only constants and shapes go into it."""
-    value = tf.get_static_value(tensor)
-    value = try_evaluate_constant(tensor) if value is None else value
-    return None if value is None else np.asarray(value)
-
-
 def ancestors(
     tensors: Iterable[Tensor], through: Callable[[Tensor], bool] = lambda tensor: True
 ) -> list[Any]:
@@ -105,13 +96,6 @@ def ancestors(
             found[tensor.op] = None
             waiting += tensor.op.inputs
     return list(found)
-
-
-def inner_graphs(operation: Any) -> list[Any]:
-    """The bodies of a loop, a condition or a function call."""
-    names = [value.func.name for _, value in sorted(operation.node_def.attr.items()) if value.func.name]
-    functions = (operation.graph._get_function(name) for name in names)
-    return [function.graph for function in functions if function is not None]
 
 
 def operation_types(operation: Any) -> Iterator[str]:
@@ -170,7 +154,8 @@ def without_building(root: Any) -> AbstractContextManager[None]:
     return replaced([(layer, partial(_refuse_building, path)) for path, layer in unbuilt.items()], "build")
 
 
-def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) -> Recording:
+def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths | None = None) -> Recording:
+    """Trace the model at these lengths, or else at its longest."""
     layers = walk(root)
     uses: dict[str, list[Use]] = defaultdict(list)
     owners: list[str] = []  # by the operations' order
@@ -180,7 +165,7 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) 
     def assign_new_operations() -> None:
         owners.extend([running[-1]] * (graphs[0].num_operations() - len(owners)))
 
-    def noted(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call_and_record(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         assign_new_operations()
         running.append(path)
         try:
@@ -200,8 +185,8 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths) 
         assign_new_operations()
         return list(outputs.values())
 
-    watchers = [(layer, partial(noted, path, layer.call)) for path, layer in layers.items()]
+    watchers = [(layer, partial(call_and_record, path, layer.call)) for path, layer in layers.items()]
     with replaced(watchers), without_building(root):
-        _traced(body, signature, lengths, "recording")
+        _traced(body, signature, lengths or signature.graphs[-1], "recording")
     by_operation = dict(zip(graphs[0].get_operations(), owners, strict=False))
     return Recording(graphs[0], inputs, outputs, layers, dict(uses), by_operation)

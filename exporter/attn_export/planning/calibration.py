@@ -34,10 +34,10 @@ class Calibration:
 
 
 def observe(survey: Survey, samples: Iterable[Arrays], seed: int) -> dict[str, Moments]:
-    original, observer = survey.original, Observer(seed)
+    original, observer = survey.original, Observer(np.random.default_rng(seed))
     for batch in batches_of(samples, original, padded=bool(original.signature.mask)):
-        observer.mask = batch.get(original.signature.mask or "")
-        with observed((site.layer, partial(site.observe, observer)) for site in survey.sites):
+        masked = replace(observer, mask=batch.get(original.signature.mask or ""))
+        with observed((site.layer, partial(site.observe, masked)) for site in survey.sites):
             original.run(original.forward, batch)
     return observer.finish()
 
@@ -69,5 +69,5 @@ def calibrate(survey: Survey, data: Data | None, options: Options, progress: Pro
     if seen:
         return Calibration(seen, divided)
     too_few = "The data is too little to calibrate on, so it only checked parity. Give at least 40 samples."
-    notes = (*divided.notes, *[too_few] * bool(data and wanted))
+    notes = (*divided.notes, too_few) if data and wanted else divided.notes
     return Calibration(seen, replace(divided, calibration=0, notes=notes))

@@ -66,7 +66,7 @@ class _Simulation:
 
     def fill(self, x: _Tensor, keep: Array | list[int], level: int) -> _Tensor:
         kept = np.reshape(np.asarray(self.mask), keep) if isinstance(keep, list) else keep
-        filler = (level - x.grid.zero) * x.grid.scale if x.grid else -1e30 * (level == -128)
+        filler = (level - x.grid.zero) * x.grid.scale if x.grid else -1e30 if level == -128 else 0
         return _Tensor(np.where(kept, x.values, np.float32(filler)), x.grid)
 
 
@@ -96,7 +96,7 @@ def _linear(projection: Projection, recipe: Recipe) -> tuple[Stored, Array]:
 
 
 def _without_mean(plan: Plan, recipe: Recipe) -> Plan:
-    """Fixed ranges hold inputs to the data's level, so here any mean may go. The bias takes it up."""
+    """Move the input's mean into the bias. That is always safe here, as fixed ranges bound the input."""
     (heads,) = plan.attention.values()
     inputs = {name: plan.projections[name] for name in heads.inputs.values()}
     return plan.updated({name: centred_on(one, one.moments.mean) for name, one in inputs.items()})

@@ -17,12 +17,12 @@ from attn_export.quantize.plan import Plan, Projection
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Linear
 from attn_export.sites.dialect import Dialect
-from attn_export.sites.site import Observer, Read, Site, objection, real_rows
+from attn_export.sites.site import Observer, Read, Site, real_rows, reason_to_skip
 
 _STOCK = (keras.layers.LSTM, keras.layers.GRU)
 
 
-class _StateSpy(Dialect):
+class _StateRecorder(Dialect):
     def __init__(self) -> None:
         self.states: list[Tensor] = []
 
@@ -41,7 +41,7 @@ class RecurrentSite(Site):
             return None
         if stock is keras.layers.GRU and not layer.reset_after:
             return "it has reset_after=False"
-        return objection(layer, stock) or cls(path, layer)
+        return reason_to_skip(layer, stock) or cls(path, layer)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -66,9 +66,9 @@ class RecurrentSite(Site):
         training: Any = None,
     ) -> None:
         observer.add(self.names[0], real_rows(sequences, keras.tree.flatten(mask)[0], observer.mask))
-        spy = _StateSpy()
-        self.run(self.draft({}), spy, sequences, initial_state, mask)
-        observer.add(self.names[1], real_rows(np.concatenate(spy.states)))
+        recorder = _StateRecorder()
+        self.run(self.draft({}), recorder, sequences, initial_state, mask)
+        observer.add(self.names[1], real_rows(np.concatenate(recorder.states)))
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         cell, (given, recurrent) = self.layer.cell, self.names
@@ -84,16 +84,16 @@ class RecurrentSite(Site):
             }
         )
 
-    def _next(self, given: Sequence[Tensor], fed_back: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    def _next(self, given: Sequence[Tensor], recurrent: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         """The states after one step; the first is also the output. Few operations keep the file small."""
-        squash, gate, units = self.layer.activation, self.layer.recurrent_activation, self.layer.units
+        activate, gate, units = self.layer.activation, self.layer.recurrent_activation, self.layer.units
         if len(states) == 2:
-            summed = given[0] + fed_back
-            entry, forget, _, exit = tf.split(gate(summed), 4, -1)
-            memory = forget * states[1] + entry * squash(summed[..., 2 * units : 3 * units])
-            return [exit * squash(memory), memory]
-        back = tf.split(fed_back, 3, -1)
-        candidate = squash(given[2] + gate(given[1] + back[1]) * back[2])
+            summed = given[0] + recurrent
+            input_gate, forget_gate, _, output_gate = tf.split(gate(summed), 4, -1)
+            cell_state = forget_gate * states[1] + input_gate * activate(summed[..., 2 * units : 3 * units])
+            return [output_gate * activate(cell_state), cell_state]
+        back = tf.split(recurrent, 3, -1)
+        candidate = activate(given[2] + gate(given[1] + back[1]) * back[2])
         return [candidate + gate(given[0] + back[0]) * (states[0] - candidate)]
 
     def run(
@@ -106,9 +106,8 @@ class RecurrentSite(Site):
         training: Any = None,
     ) -> Any:
         inputs, recurrent = (plan.projections[name] for name in self.names)
-        zeros = [tf.zeros([sequences.shape[0], self.layer.units])] * (
-            1 + isinstance(self.layer, keras.layers.LSTM)
-        )
+        units, is_lstm = self.layer.units, isinstance(self.layer, keras.layers.LSTM)
+        zeros = [tf.zeros([sequences.shape[0], units])] * (2 if is_lstm else 1)
         start = zeros if initial_state is None else keras.tree.flatten(initial_state)
 
         def advance(dialect: Dialect, given: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
@@ -116,8 +115,8 @@ class RecurrentSite(Site):
             return [after[0], *after]
 
         given = dialect.project(sequences, inputs)
-        parts = [given] if len(zeros) == 2 else tf.split(given, 3, -1)
-        return run_recurrence(self.layer, dialect, advance, parts, start, mask, recurrent.kernel.size)
+        parts = [given] if is_lstm else tf.split(given, 3, -1)
+        return run_recurrence(self.layer, dialect, advance, parts, start, mask, units, recurrent.kernel.size)
 
 
 def run_recurrence(
@@ -127,13 +126,14 @@ def run_recurrence(
     sequences: Sequence[Tensor],
     start: Sequence[Tensor],
     mask: Any,
+    width: int,
     weights: int,
 ) -> Any:
-    """What Keras's RNN does around its cell. `advance` gives a step's output, then its states."""
-    width = layer.compute_output_shape(sequences[0].shape)
-    size, mask = (width[0] if layer.return_state else width)[-1], keras.tree.flatten(mask)[0]
+    """What Keras's RNN does around its cell. `advance` gives an output of this `width`, then the states."""
+    mask = keras.tree.flatten(mask)[0]
     by_step = [tf.transpose(one, [1, 0, 2]) for one in sequences]
-    by_step += [] if mask is None else [tf.transpose(tf.cast(mask, tf.float32))[..., None]]
+    if mask is not None:
+        by_step.append(tf.transpose(tf.cast(mask, tf.float32))[..., None])
     by_step = [tf.reverse(one, [0]) for one in by_step] if layer.go_backwards else by_step
 
     def step(dialect: Dialect, before: Sequence[Tensor], now: Sequence[Tensor]) -> list[Tensor]:
@@ -143,6 +143,6 @@ def run_recurrence(
         kept = [0.0 if layer.zero_output_for_mask else before[0], *before[1:]]
         return [old + now[-1] * (new - old) for old, new in zip(kept, after, strict=True)]
 
-    outputs, last = dialect.recur(step, by_step, [tf.zeros([sequences[0].shape[0], size]), *start], weights)
+    outputs, last = dialect.recur(step, by_step, [tf.zeros([sequences[0].shape[0], width]), *start], weights)
     result = outputs if layer.return_sequences else last[0]
     return (result, *last[1:]) if layer.return_state else result

@@ -65,8 +65,7 @@ def as_classifier(original: Original) -> Original:
 
 def _scoring(original: Original, output: TensorSpec) -> str | None:
     """From what the operations let the output hold, and then from the loss. None for a regression."""
-    signature = original.signature
-    recording = record(original.root, original.forward, signature, signature.graphs[-1])
+    recording = record(original.root, original.forward, original.signature)
     low, high = bounds(recording.outputs[output.name])
     if low >= -ROUNDING and high <= 1 + ROUNDING:
         return "none"
@@ -98,7 +97,7 @@ def with_images(original: Original, pixel_range: Sequence[float] | None) -> Orig
             raise AttnError(
                 f"--pixel-range is for a Keras model with one input of [batch, height, width, 1 or 3]; this "
                 f"source takes {', '.join(one.shape_text() for one in original.signature.inputs)}"
-                f"{', prepared as it says itself' * is_image}. Leave the flag out."
+                f"{', prepared as it says itself' if is_image else ''}. Leave the flag out."
             )
         return original
     if pixel_range is None and (spec.dtype == "uint8" or _rescales(original.root)):

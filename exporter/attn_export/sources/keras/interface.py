@@ -12,7 +12,7 @@ from attn_export.data.dataset import Data
 from attn_export.model import keras_private
 from attn_export.model.original import Forward, Tensors
 from attn_export.sources.keras.precision import HALVES, in_float32
-from attn_export.sources.keras.text.text_input import TextInput, entrance_of, vectorizers
+from attn_export.sources.keras.text.text_input import TextInput, text_input_of, vectorizers
 from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
@@ -30,7 +30,7 @@ class Interface:
     def signature(self, batch: int, lengths: tuple[int, ...]) -> Signature:
         """Still without its outputs, and with one length for every free axis."""
         varies = any(spec.length_axes for spec in self.inputs)
-        return Signature(self.inputs, (), batch, (Axis(SEQ, lengths),) * varies)
+        return Signature(self.inputs, (), batch, (Axis(SEQ, lengths),) if varies else ())
 
 
 def _predict(model: Any, inputs: Any) -> Any:
@@ -48,7 +48,7 @@ def interface_of(model: Any, data: Data | None) -> Interface:
             (name, tensor.dtype, tuple(tensor.shape)) for name, tensor in zip(names, tensors, strict=True)
         ]
     else:
-        structure, described = _described_by_use(model, data)
+        structure, described = _inputs_of_subclass(model, data)
     if [dtype for _, dtype, _ in described] == ["string"]:
         described = [(_IDS, *described[0][1:])]
 
@@ -60,7 +60,7 @@ def interface_of(model: Any, data: Data | None) -> Interface:
         names = _leaf_names(results, _output_names(model, len(flat)))
         # ONNX has one name space for inputs and outputs.
         return {
-            f"{name}_output" if name in given else name: _plain(name, one)
+            f"{name}_output" if name in given else name: _dense_output(name, one)
             for name, one in zip(names, flat, strict=True)
             if one is not None
         }
@@ -70,11 +70,11 @@ def interface_of(model: Any, data: Data | None) -> Interface:
     if all(dtype != "string" for _, dtype, _ in described):
         return Interface(specs, widened, batch)
     raw = {name: tf.TensorSpec([batch or 1, *shape[1:]], dtype) for name, dtype, shape in described}
-    text = entrance_of(model, widened, raw)
+    text = text_input_of(model, widened, raw)
     return Interface(specs, text.forward, batch, text)
 
 
-def _plain(name: str, output: Any) -> Any:
+def _dense_output(name: str, output: Any) -> Any:
     """A dense tensor of real numbers."""
     if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
         found = f"is a {type(output).__name__}"
@@ -91,8 +91,12 @@ def _is_symbolic(model: Any) -> bool:
 
 def _leaf_names(structure: Any, fallback: list[str]) -> list[str]:
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
-    keyed = isinstance(structure, dict)
-    names = ["_".join(map(str, path)) for path in paths] if keyed else fallback
+    return unique_names(
+        ["_".join(map(str, path)) for path in paths] if isinstance(structure, dict) else fallback
+    )
+
+
+def unique_names(names: list[str]) -> list[str]:
     return [name if name not in names[:index] else f"{name}_{index}" for index, name in enumerate(names)]
 
 
@@ -102,7 +106,7 @@ def _output_names(model: Any, count: int) -> list[str]:
     return list(getattr(model, "output_names", None) or ["output"] * count)
 
 
-def _described_by_use(model: Any, data: Data | None) -> tuple[Any, list[tuple[str, str, tuple[Any, ...]]]]:
+def _inputs_of_subclass(model: Any, data: Data | None) -> tuple[Any, list[tuple[str, str, tuple[Any, ...]]]]:
     """A subclassed model declares no inputs, so the data, or else its first call, shows them."""
     if vectorizers(model):
         return 0, [(_IDS, "string", (None,))]

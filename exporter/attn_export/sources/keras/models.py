@@ -18,8 +18,9 @@ from attn_export.options import Options
 from attn_export.sources import single_layer
 from attn_export.sources.keras.interface import interface_of
 from attn_export.sources.keras.lengths import signature_of
-from attn_export.sources.keras.precision import is_narrow
+from attn_export.sources.keras.precision import is_half_precision
 from attn_export.sources.keras.text.vocabulary import text_signature, with_text
+from attn_export.sources.keras.user_code import is_from_keras_2
 from attn_export.sources.metadata import as_classifier
 from attn_export.sources.names import choose_layer
 from attn_runtime.bundle.signature import Role, Signature
@@ -27,6 +28,9 @@ from attn_runtime.bundle.task import Classification, Task
 from attn_runtime.errors import AttnError
 
 _PROBE_LENGTH = 8
+# These count as attention, but cannot be exported alone. AdditiveAttention is an Attention.
+_OTHER_ATTENTION = (keras.layers.Attention, keras.layers.GroupQueryAttention)
+_SAVE_IT = "It is from Keras 2: save it as .h5 or .keras, and export that file."
 _PREPROCESSED = "The model's preprocessor is not in the file. Give the file what that preprocessor returns."
 _WIDENED = "The model computes in 16 bits. The original here is the same weights, run in float32."
 
@@ -47,16 +51,16 @@ def from_model(model: Any, options: Options, data: Data | None) -> Original:
     signature = (
         text_signature(interface.text, options, signature_for) if interface.text else signature_for(options)
     )
-    description = (
-        f"Keras model {model.name!r}, {model.count_params():,} weights, {len(layers)} attention layer(s)"
-    )
+    description = f"Keras model {model.name!r}, {model.count_params():,} weights"
+    if count := len(layers) + sum(isinstance(layer, _OTHER_ATTENTION) for layer in walk(model).values()):
+        description += f", {count} attention layer(s)"
     operations = _operations(model)
     notes = [
         f"Input {spec.name!r} is a mask, as its zeros hide positions. If you leave it out, it is all ones."
         for spec in signature.inputs
         if spec.default is not None
     ]
-    if is_narrow(model):
+    if is_half_precision(model):
         notes.append(_WIDENED)
     if getattr(model, "preprocessor", None):
         notes.append(_PREPROCESSED)
@@ -111,7 +115,7 @@ def _calls_of(model: Any, layer: Any) -> list[tuple[attention_layers.Call, bool]
     interface, calls = interface_of(model, None), []
     signature = interface.signature(interface.batch or 1, (_PROBE_LENGTH,))
     with observed([(layer, lambda *args, **kwargs: calls.append(bind(*args, **kwargs)))]):
-        record(model, interface.forward, signature, signature.graphs[-1])
+        record(model, interface.forward, signature)
     return [(call, not signature.axes) for call in calls if call]
 
 
@@ -124,8 +128,7 @@ def _task(signature: Signature) -> Task:
 
 def from_object(built: Any, options: Options, data: Data | None) -> Original:
     if not isinstance(built, keras.layers.Layer):
-        is_older = any(kind.__module__.startswith("tf_keras.") for kind in type(built).__mro__)
-        advice = " It is from Keras 2: save it as .h5 or .keras, and export that file." * is_older
+        advice = f" {_SAVE_IT}" if is_from_keras_2(built) else ""
         raise AttnError(f"the source is a {type(built).__name__}; expected a Keras 3 layer or model.{advice}")
     if attention_layers.is_attention(built):
         return single_layer.from_layer(built, options, data)
