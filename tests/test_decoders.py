@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -74,6 +75,40 @@ def test_tensors_as_older_checkpoints_hold_them(tmp_path):
 def test_a_static_export_gives_every_positions_logits(deploy, tmp_path, format, name):
     model = deploy(decoder(tmp_path, name), format=format, stream=False, seq_len=[16, 32])
     assert agreement(name, model.run) > 90
+
+
+SLIDING_STREAM = """
+import sys, numpy as np
+sys.path.insert(0, sys.argv[1] + "/check.pyz")
+import attn_runtime
+ids, stream = np.load(sys.argv[2]), attn_runtime.load(sys.argv[1]).stream()
+logits = []
+for stop in (3, 100, 127, 129, 240, 241, 260, 390):
+    stream.advance(ids[:, ::-1][:, :10].copy())
+    stream.trim(10)
+    logits.append(stream.advance(ids[:, stream.position : stop])["logits"][0, 0])
+stream.trim(64)
+logits.append(stream.advance(ids[:, 326:327])["logits"][0, 0])
+np.save(sys.argv[3], logits)
+stream.trim(2)
+"""
+
+
+@pytest.mark.slow
+@needs_old_python
+def test_sliding_layers_have_a_shorter_cache(export, tmp_path, format):
+    folder = decoder(tmp_path, "gemma3", max_position_embeddings=400, sliding_window=65)
+    bundle, ids = export(folder, format=format).bundle, np.random.default_rng(0).integers(0, 320, (1, 400))
+    step = attn_runtime.load(bundle).bundle.manifest.entry("step")
+    assert [state.axis for state in step.state] == [*["cache_128"] * 2, *["cache"] * 2, *["cache_128"] * 2]
+    expected = original_of(folder).expected({"input_ids": ids.astype(np.int32)})["logits"][0]
+    np.save(tmp_path / "ids.npy", ids)
+    for python in (sys.executable, OLD_PYTHON):  # graphs that resize, and static ones
+        process = run(python, "-c", SLIDING_STREAM, bundle, tmp_path / "ids.npy", tmp_path / "logits.npy")
+        assert "can go back to position 326 at most" in process.stderr
+        assert (
+            snr(expected[[2, 99, 126, 128, 239, 240, 259, 389, 326]], np.load(tmp_path / "logits.npy")) > 90
+        )
 
 
 @pytest.mark.parametrize(

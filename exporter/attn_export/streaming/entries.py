@@ -12,7 +12,7 @@ from attn_export.streaming.causality import inputs_that_refuse_padding, require_
 from attn_export.streaming.graphs import Sequences, StreamTracer, in_step, placeholder
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, START, STEP
+from attn_runtime.streams.names import CACHE, LAST, NEW, START, STEP, distances_name
 
 # The static sizes. They are few, as only tflite-runtime uses them, and it packs the weights again for each.
 CHUNK, FIRST_CACHE, CACHE_FACTOR = 64, 128, 4
@@ -57,18 +57,20 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
     results = [
         replace(spec, shape=(BATCH, 1, *spec.shape[2:])) if LAST in names else spec for spec in results
     ]
-    shapes = {spec.name: tuple(NEW if size == CACHE else size for size in spec.shape) for spec in inputs}
+    shapes = {
+        spec.name: tuple(NEW if size in step.cache_slots else size for size in spec.shape) for spec in inputs
+    }
     updates = [TensorSpec(state.update, "float32", shapes[state.input]) for state in step.state]
     # State other than a cache, such as a recurrent layer's, can advance only one position in a step.
     chunks = (1, min(CHUNK, sequences.length)) if all(state.axis for state in step.state) else (1,)
     axes = [Axis(NEW, chunks, pads=True, is_free=len(chunks) > 1)]
-    if any(CACHE in spec.shape for spec in inputs):
-        if DISTANCES not in names:
+    for axis, slots in sorted(step.cache_slots.items()):
+        if distances_name(axis) not in names:
             raise AttnError(
                 "the model computes its causal mask from its input, so a stream could not hide the empty "
                 "places of its cache. Build the mask from the length alone, or export without --stream."
             )
-        axes.append(Axis(CACHE, _cache_sizes(sequences.length), pads=True, is_free=True))
+        axes.append(Axis(axis, _cache_sizes(slots) if axis == CACHE else (slots,), pads=True, is_free=True))
     entries = [Signature(inputs, (*results, *updates), 1, tuple(axes), STEP, tuple(step.state))]
 
     if started and not given:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from attn_export.model.original import Tensor, Tensors
+from attn_export.model.original import Tensor
 from attn_export.model.patches import replaced
 from attn_export.model.tf_private import inner_graphs
-from attn_export.model.tracing import LayerError, ancestors, record
+from attn_export.model.tracing import LayerError, ancestors, input_key, record
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
@@ -45,22 +45,17 @@ class FullGraph:
     def __init__(
         self, survey: Survey, plan: Plan, dialect: Dialect, sequences: Collection[str], results: Iterable[str]
     ) -> None:
-        original, self.markers = survey.original, MarkerDialect(dialect)
-        lowered = survey.lowered(plan, self.markers)
-
-        def forward(inputs: Tensors) -> Tensors:
-            self.markers.sequences = {inputs[name].op for name in sequences}
-            return lowered(inputs)
-
-        signature = replace(original.signature, batch=1)
+        original, signature = survey.original, replace(survey.original.signature, batch=1)
+        streamed = {input_key(index) for index, spec in enumerate(signature.inputs) if spec.name in sequences}
+        self.markers = MarkerDialect(dialect, streamed)
         with replaced(streamable_calls(original.root, self.markers)):
-            self.recording = record(original.root, forward, signature)
+            self.recording = record(original.root, survey.lowered(plan, self.markers), signature)
         self.inputs = self.recording.inputs
         self.outputs = {name: self.recording.outputs[name] for name in results}
 
         sources = [one.op for one in self.inputs.values()]
         # Both are sets, in the graph's order.
-        self.streamed = dict.fromkeys(one for one in sources if one in self.markers.sequences)
+        self.streamed = dict.fromkeys(one for one in sources if one.name in streamed)
         self.given = dict.fromkeys(one for one in sources if one not in self.streamed)
         needed = set(ancestors(self.outputs.values(), lambda tensor: tensor.op.type not in _OF_SHAPE))
         needed -= set(sources)

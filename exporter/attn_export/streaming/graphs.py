@@ -20,7 +20,7 @@ from attn_export.streaming.step import Step
 from attn_export.streaming.values import CannotStream, Chunk, Static, Value
 from attn_runtime.bundle.signature import BATCH, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.names import CACHE, NEW, START, STEP
+from attn_runtime.streams.names import NEW, START, STEP
 
 RULES: dict[str, Any] = {**along_axes.RULES, **elementwise.RULES, **products.RULES, **shapes.RULES}
 
@@ -63,8 +63,9 @@ def in_step(spec: TensorSpec) -> TensorSpec:
 
 
 def placeholder(spec: TensorSpec) -> Tensor:
-    sizes: dict[Any, Any] = {BATCH: 1, NEW: 1, CACHE: None}
-    return tf.compat.v1.placeholder(spec.dtype, [sizes.get(size, size) for size in spec.shape])
+    sizes: dict[Any, Any] = {BATCH: 1, NEW: 1}  # any other axis is a cache's, and stays open
+    shape = [sizes.get(size) if isinstance(size, str) else size for size in spec.shape]
+    return tf.compat.v1.placeholder(spec.dtype, shape)
 
 
 class StreamTracer:
@@ -98,7 +99,7 @@ class StreamTracer:
 
         for operation in (one for one in graph.streamed if one.inputs):
             try:
-                results = _stepped(step, operation, list(map(value_of, operation.inputs)))
+                results = _stepped(step.at(operation), operation, list(map(value_of, operation.inputs)))
             except CannotStream as reason:
                 raise graph.refusal(operation, str(reason)) from None
             values |= {old.ref(): new for old, new in zip(operation.outputs, results, strict=False)}

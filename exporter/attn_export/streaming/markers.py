@@ -26,11 +26,15 @@ class Mark:
 
 
 class MarkerDialect(Dialect):
-    def __init__(self, target: Dialect) -> None:
+    def __init__(self, target: Dialect, streamed: Collection[str]) -> None:
+        """`streamed` names the placeholders of the inputs that come a position at a time."""
         self.padding_score, self.future_score = target.padding_score, target.future_score
         self.native = target.native
         self.marks: list[Mark] = []
-        self.sequences: Collection[Any] = ()  # the operations that stand for the streamed inputs
+        self.streamed = streamed
+        self.history: dict[
+            Any, int
+        ] = {}  # the operations of sliding-window attention -> how far back it sees
 
     def mark_of(self, operation: Any) -> Mark:
         return self.marks[int(operation.get_attr("token"))]
@@ -47,7 +51,7 @@ class MarkerDialect(Dialect):
         return self._marked(Mark(lambda dialect, x: getattr(dialect, method)(x, *settings)), [x], shape)[0]
 
     def _is_streamed(self, *tensors: Tensor) -> bool:
-        return any(operation in self.sequences for operation in ancestors(tensors))
+        return any(operation.name in self.streamed for operation in ancestors(tensors))
 
     def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
         shape = [*x.shape[:-1], len(projection.bias)]
@@ -79,7 +83,12 @@ class MarkerDialect(Dialect):
         tensors = [operand.x for operand in operands]
         is_plain = layout.is_plain and not mask.tensors and all(one.keep is None for one in operands)
         if whole or not is_plain or self._is_streamed(*tensors):
-            return super().attend(operands, layout, mask, whole=True)
+            graph = tensors[0].graph
+            before = graph.num_operations()
+            results = super().attend(operands, layout, mask, whole=True)
+            if mask.history is not None:
+                self.history |= dict.fromkeys(graph.get_operations()[before:], mask.history)
+            return results
 
         def run(dialect: Dialect, *given: Tensor) -> Any:
             own = [replace(operand, x=x) for operand, x in zip(operands, given, strict=True)]

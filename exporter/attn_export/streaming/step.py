@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +16,9 @@ from attn_export.sites.dialect import Dialect
 from attn_export.streaming.full_graph import FullGraph
 from attn_export.streaming.values import Arrange, CannotStream, Chunk, Static, Value, opened
 from attn_runtime.bundle.signature import BATCH, State, TensorSpec
-from attn_runtime.streams.names import CACHE, DISTANCES, LAST, NEW, NEW_DISTANCES, POSITIONS
+from attn_runtime.interpreters.cache import SPARE_POSITIONS
+from attn_runtime.streams.names import CACHE, LAST, NEW, NEW_DISTANCES, POSITIONS, distances_name
+from attn_runtime.streams.steps import MAX_CHUNK
 
 
 class Step:
@@ -28,6 +31,18 @@ class Step:
         self.state: list[State] = []
         self.updates: Tensors = {}
         self.given: dict[State, tuple[Tensor, Arrange]] = {}  # what the start has to compute for the steps
+        self.cache_slots: dict[str, int] = {}  # the most along each cache axis
+        self._cache_axis, self._slots = CACHE, length
+
+    def at(self, operation: Any) -> Step:
+        """The step as this operation sees it: within sliding-window attention, the cache is shorter."""
+        history = self.graph.markers.history.get(operation, self.length)
+        slots = max(history + SPARE_POSITIONS, MAX_CHUNK)  # a whole chunk has to fit
+        if slots >= self.length:
+            return self
+        view = copy.copy(self)  # it shares the inputs and the state
+        view._cache_axis, view._slots = f"{CACHE}_{slots}", slots
+        return view
 
     def input(self, spec: TensorSpec) -> Tensor:
         if spec not in self.inputs:
@@ -42,7 +57,7 @@ class Step:
     @property
     def distances(self) -> list[Tensor]:
         """[1, new, keys], to the cache and to the new positions. `length` means the future, or no key."""
-        pairs = ((DISTANCES, CACHE), (NEW_DISTANCES, NEW))
+        pairs = ((distances_name(self._cache_axis), self._cache_axis), (NEW_DISTANCES, NEW))
         return [self.input(TensorSpec(name, "int32", (BATCH, NEW, keys))) for name, keys in pairs]
 
     @property
@@ -57,7 +72,9 @@ class Step:
 
     def cached(self, new: Tensor) -> tuple[Tensor, Tensor]:
         """[1, heads, new, depth] -> the same of earlier positions, and the new ones."""
-        state, cache = self._state("cache", (new.shape[1], CACHE, new.shape[3]), CACHE)
+        axis = self._cache_axis
+        self.cache_slots[axis] = self._slots
+        state, cache = self._state("cache", (new.shape[1], axis, new.shape[3]), axis)
         self.updates[state.update] = tf.cast(new, tf.float32)
         return tf.cast(cache, new.dtype), new
 
@@ -70,7 +87,7 @@ class Step:
 
         return tf.reshape(flat, shape), update
 
-    def fixed(self, value: Static, arrange: Arrange = lambda tensor: tensor) -> Tensor:
+    def static(self, value: Static, arrange: Arrange = lambda tensor: tensor) -> Tensor:
         """A static value as a tensor of the step. `arrange` is applied once, and not in every step."""
         if value.constant is not None:
             with tf.init_scope():
@@ -83,7 +100,7 @@ class Step:
         self.given[state] = value.source, lambda tensor: tf.reshape(arrange(tensor), [1, *rest])
         return tf.reshape(self.input(TensorSpec(state.input, example.dtype.name, (BATCH, *rest))), shape)
 
-    def beside(self, value: Value, chunk: Chunk, axis: int, stretched: bool = False) -> Tensor:
+    def aligned(self, value: Value, chunk: Chunk, axis: int, stretched: bool = False) -> Tensor:
         """A tensor's part at the chunk's positions, where its own `axis` lies along the chunk's time.
 
         Unless `stretched`, a tensor that is the same at all positions may get a length of 1 there.
@@ -93,9 +110,9 @@ class Step:
             return value.tensor
         shape = value.shape
         if axis < 0 or shape[axis] == 1:
-            return self.fixed(value)
+            return self.static(value)
         if value.constant is not None and (value.constant == value.constant.take([0], axis)).all():
-            one = self.fixed(replace(value, constant=value.constant.take([0], axis)))
+            one = self.static(replace(value, constant=value.constant.take([0], axis)))
             if not stretched:
                 return one
             along = tuple(at for at in range(len(chunk.shape)) if at != chunk.axis)
@@ -106,7 +123,7 @@ class Step:
         if chunk.lead:
             raise CannotStream("it adds positions to a padded sequence")
         split = [math.prod(shape[: axis + 1]) // (self.length * chunk.inner), self.length, -1]
-        rows = tf.gather(self.fixed(value, lambda tensor: tf.reshape(tensor, split)), self.positions, axis=1)
+        rows = tf.gather(self.static(value, lambda tensor: tf.reshape(tensor, split)), self.positions, axis=1)
         return tf.reshape(rows, opened(shape, axis))
 
     def require_plain(self, *chunks: Chunk) -> None:

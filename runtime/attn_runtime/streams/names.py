@@ -7,3 +7,8 @@ POSITIONS, LAST = "place/positions", "place/last"
 DISTANCES, NEW_DISTANCES = "place/distances", "place/new_distances"
 # The kinds of state, as in `state/carried_sum_0`: the last few inputs, a cell's state, and a running sum.
 HISTORY, RECURRENT, SUM = "carried", "carried_recurrent", "carried_sum"
+
+
+def distances_name(cache_axis: str) -> str:
+    """Layers with a sliding window have a shorter cache, on an axis such as `cache_640`."""
+    return DISTANCES + cache_axis.removeprefix(CACHE)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import runtimes, workers
 from attn_runtime.interpreters.backends import Interpreter, Route
 from attn_runtime.interpreters.cache import KVCache, Update
-from attn_runtime.streams.names import DISTANCES, ENTRY, LAST, NEW_DISTANCES, POSITIONS, START, STEP
+from attn_runtime.streams.names import ENTRY, LAST, NEW_DISTANCES, POSITIONS, START, STEP, distances_name
 
 MIN_SPARE, SPARE_SHARE = 32, 8  # a cache grows by that many slots, or by that part of its size
 MAX_CHUNK = 128  # positions at once in a resized graph; more gain little, as scores grow with the square
@@ -76,60 +75,58 @@ class StepRunner:
             self._routes[entry.name, graph] = route
         return self._interpreter().step(self._routes[entry.name, graph], arrays, cache, update)
 
-    def new_cache(self, constants: Arrays, max_size: int) -> KVCache:
-        size = self._cache_size(1, 0, max_size) if DISTANCES in self.input_names else 0
-        return KVCache(self.step_entry, constants, size, max_size)
+    def new_cache(self, constants: Arrays, window: int) -> KVCache:
+        return KVCache(self.step_entry, constants, self._cache_sizes(1, 0, window), window)
 
     def chunk_size(self, cache: KVCache, waiting: int, every: bool) -> int:
         """How many waiting positions the next step takes, if `every` output is wanted or only the last."""
         chunk = 1 if every and LAST in self.input_names else self.step_entry.lengths[-1]
         if chunk == 1:
             return 1
-        # Once the ring is full, each new position overwrites one that the position before it still reads.
-        count = min(waiting, MAX_CHUNK if self._resizes else chunk, max(cache.max_size - cache.position, 1))
+        # Once the window is full, each new position overwrites one that the position before it still reads.
+        count = min(waiting, MAX_CHUNK if self._resizes else chunk, max(cache.window - cache.position, 1))
         return count if self._resizes or count * PADDED_SHARE > chunk else 1
 
     def step(self, cache: KVCache, arrays: Arrays, count: int, more_follow: bool) -> Arrays:
         """Outputs go by the step's own names, and may have padding after the first `count` positions."""
-        at, size = cache.position, cache.size
+        at, sizes = cache.position, cache.sizes
         rows = count if self._resizes else self.step_entry.axes[0].fitting(count)
         feed = {
             f"{STEP}/{name}": one if rows == count else _padded(one, rows) for name, one in arrays.items()
         }
-        graph: Lengths = (rows,)
-        if DISTANCES in self.input_names:
-            graph, needed = (rows, size), min(at + count, cache.max_size)
-            feed[DISTANCES], feed[NEW_DISTANCES] = self._distances(cache, rows)
-            if needed > size:  # empty slots cost time too, so there are none between a prompt's chunks
-                spare = 0 if more_follow and count > 1 else max(MIN_SPARE, needed // SPARE_SHARE)
-                size = self._cache_size(needed, spare, cache.max_size)
+        graph = (rows, *sizes)
+        if sizes:
+            feed |= self._distances(cache, rows)
+            if any(size < min(at + count, most) for size, most in zip(sizes, cache.max_sizes.values())):
+                # Empty slots cost time too, so there are none between a prompt's chunks.
+                spare = 0 if more_follow and count > 1 else max(MIN_SPARE, (at + count) // SPARE_SHARE)
+                sizes = self._cache_sizes(at + count, spare, cache.window)
         if POSITIONS in self.input_names:
             feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self.length - 1)[None]
         if LAST in self.input_names:
             feed[LAST] = np.array([count - 1], np.int32)
-        return self.call(self.step_entry, graph, feed, cache, Update(count, size))
+        return self.call(self.step_entry, graph, feed, cache, Update(count, sizes))
 
-    def _cache_size(self, needed: int, spare: int, max_size: int) -> int:
-        return min(needed + spare, max_size) if self._resizes else self.step_entry.axes[1].fitting(needed)
+    def _cache_sizes(self, needed: int, spare: int, window: int) -> Lengths:
+        axes = self.step_entry.axes[1:]
+        if self._resizes:
+            return tuple(min(needed + spare, window, axis.lengths[-1]) for axis in axes)
+        return tuple(axis.fitting(min(needed, window, axis.lengths[-1])) for axis in axes)
 
-    def _distances(self, cache: KVCache, rows: int) -> tuple[Array, Array]:
-        """From each new position back to each slot, [1, rows, size], and to each new one, [1, rows, rows]."""
-        position, max_size, hidden = cache.position, cache.max_size, np.int32(self.length)
-        next_slot = position % max_size
-        behind = np.arange(next_slot, next_slot - cache.size, -1, dtype=np.int32)
-        behind[next_slot:] += max_size
-        behind[min(position, max_size) :] = max_size  # empty
-        ahead, near = _within_chunk(rows, self.length)
-        far = ahead + behind
-        return np.where(far < max_size, far, hidden), near
-
-
-@lru_cache(maxsize=8)
-def _within_chunk(rows: int, hidden: int) -> tuple[Array, Array]:
-    """Each new position's offset, [1, rows, 1], and its distances back to the others, [1, rows, rows]."""
-    ahead = np.arange(rows, dtype=np.int32)[None, :, None]
-    near = ahead - ahead[:, :, 0]
-    return ahead, np.where(near < 0, np.int32(hidden), near)
+    def _distances(self, cache: KVCache, rows: int) -> Arrays:
+        """From each new position back to each new one, [1, rows, rows], and to each slot, [1, rows, size]."""
+        position, hidden = cache.position, np.int32(self.length)
+        ahead = np.arange(rows, dtype=np.int32)[None, :, None]
+        near = ahead - ahead[:, :, 0]
+        distances = {NEW_DISTANCES: np.where(near < 0, hidden, near)}
+        for (axis, most), size in zip(cache.max_sizes.items(), cache.sizes):
+            next_slot = position % most
+            behind = np.arange(next_slot, next_slot - size, -1, dtype=np.int32)
+            behind[next_slot:] += most
+            behind[min(position, most) :] = cache.window  # empty
+            far = ahead + behind
+            distances[distances_name(axis)] = np.where(far < cache.window, far, hidden)
+        return distances
 
 
 def _padded(array: Array, rows: int) -> Array:

@@ -14,7 +14,7 @@ from attn_runtime.bundle.signature import Lengths, Signature
 from attn_runtime.device.locks import SafeLock
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters.cache import KVCache
-from attn_runtime.streams.names import CACHE, DISTANCES, POSITIONS, RECURRENT, START, STEP, SUM
+from attn_runtime.streams.names import NEW_DISTANCES, POSITIONS, RECURRENT, START, STEP, SUM
 from attn_runtime.streams.steps import StepRunner
 
 
@@ -25,7 +25,7 @@ def _public_signature(entry: Signature) -> Signature:
         tuple(replace(spec, name=spec.name[len(prefix) :]) for spec in side if spec.name.startswith(prefix))
         for side in (entry.inputs, entry.outputs)
     )
-    return Signature(given, made, 1, tuple(axis for axis in entry.axes if axis.name != CACHE))
+    return Signature(given, made, 1, entry.axes[:1] if entry.name == STEP else entry.axes)
 
 
 def _validated(signature: Signature, given: Any) -> tuple[Arrays, Lengths]:
@@ -78,7 +78,7 @@ class Stream:
             )
         self._runner, self.signature, self._lock = runner, _public_signature(step), SafeLock()
         self._window, self._restarts = int(window or length), window is not None and _needs_restarts(step)
-        self.limit = length if window is None and runner.input_names & {POSITIONS, DISTANCES} else None
+        self.limit = length if window is None and runner.input_names & {POSITIONS, NEW_DISTANCES} else None
         if given is None and runner.start_entry is None:
             self._sequence = self._empty({}, {})
         else:

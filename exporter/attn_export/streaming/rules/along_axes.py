@@ -25,7 +25,7 @@ def _per_position(
         raise CannotStream(f"it uses {operation.type} on scores, or on two sequences")
     if chunk.axis in (axis % len(chunk.shape) for axis in axes):
         raise CannotStream(MIXES)
-    inputs = [step.fixed(value) if isinstance(value, Static) else chunk.tensor for value in values]
+    inputs = [step.static(value) if isinstance(value, Static) else chunk.tensor for value in values]
     return [
         replace(chunk, tensor=new, shape=tuple(old.shape), axis=chunk.axis + shift)
         for old, new in zip(
@@ -108,7 +108,7 @@ def _recurrence(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
     step.require_plain(*chunks)
     # State starts as zeros, so it holds the difference from the layer's own start.
     carried = [
-        (step.fixed(one), *step.carried(RECURRENT, one.shape)) for one in starts if isinstance(one, Static)
+        (step.static(one), *step.carried(RECURRENT, one.shape)) for one in starts if isinstance(one, Static)
     ]
     after = mark.run(
         step.dialect, [start + stored for start, stored, _ in carried], [chunk.tensor[0] for chunk in chunks]

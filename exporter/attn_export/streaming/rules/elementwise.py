@@ -48,7 +48,7 @@ def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
         return [combined(step, lambda *parts: retrace(operation, parts)[0], shape, values, (query, key))]
     (time,), chunk = time_axes, chunks[0]
     inputs = [
-        step.beside(value, chunk, time + len(old.shape))
+        step.aligned(value, chunk, time + len(old.shape))
         for value, old in zip(values, operation.inputs, strict=True)
     ]
     return [Chunk(retrace(operation, inputs)[0], shape, time + len(shape), chunk.inner, chunk.lead)]

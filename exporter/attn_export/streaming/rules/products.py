@@ -153,12 +153,12 @@ class _Product:
         is_transposed = bool(self.summed) and list(right.sizes)[-1] in self.summed
         runs = (batch, self.columns, self.summed) if is_transposed else (batch, self.summed, self.columns)
         if not isinstance(other, Static) or time in batch:
-            tensor = self.step.beside(other, chunk, right.labels.index(time), stretched=True)
+            tensor = self.step.aligned(other, chunk, right.labels.index(time), stretched=True)
             matrices = right.as_matrices(tensor, time, *runs)
         elif batch or other.constant is None:
-            matrices = self.step.fixed(other, lambda tensor: right.as_matrices(tensor, None, *runs))
+            matrices = self.step.static(other, lambda tensor: right.as_matrices(tensor, None, *runs))
         else:  # one constant matrix, which the converters make a fully connected layer of
-            matrices = self.step.fixed(other, lambda tensor: right.as_matrices(tensor, None, *runs)[0, 0])
+            matrices = self.step.static(other, lambda tensor: right.as_matrices(tensor, None, *runs)[0, 0])
         own = self.left.as_matrices(chunk.tensor, time, batch, self.rows, self.summed)
         result = self._chunk(tf.matmul(own, matrices, transpose_b=is_transposed), self.rows, time)
         return replace(result, inner=chunk.inner, lead=chunk.lead)

@@ -51,7 +51,7 @@ def _table(step: Step, value: Static, shape: Sequence[int], axes: tuple[int, int
             np.concatenate([table[:, :, 0].repeat(length // queries, 1), table[:, :1, -1]], 1)
         )
     else:
-        source, at = step.fixed(value, by_head), tf.reshape(step.positions, [1, -1, 1])
+        source, at = step.static(value, by_head), tf.reshape(step.positions, [1, -1, 1])
         indices = [
             tf.where(far < length, at * (keys * (queries > 1)) + (at - far) * int(keys > 1), keys - 1)
             for far in indices
@@ -129,7 +129,7 @@ def combined(
             is_of_keys = isinstance(value, Chunk) and value.axis - len(value.shape) == axes[1] - len(shape)
             inputs.append(_laid_out(pairs, heads, group, not is_of_keys))
         elif isinstance(value, Static):
-            inputs.append([step.fixed(value, lambda tensor: tf.reshape(tensor, []))] * 2)
+            inputs.append([step.static(value, lambda tensor: tf.reshape(tensor, []))] * 2)
     parts = tuple(function(*one) for one in zip(*inputs, strict=True))
     return Scores(parts, heads * (parts[0].shape[1] * group > 1), axes, group)
 

@@ -202,7 +202,7 @@ def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
         ):
             raise CannotStream("it joins other tokens to the sequence")
         return [_with_history(step, chunk, front.shape[axis], float(front.constant.flat[0]))]
-    tensors = [step.beside(one, chunk, chunk.axis, stretched=True) for one in parts]
+    tensors = [step.aligned(one, chunk, chunk.axis, stretched=True) for one in parts]
     time = chunk.axis + 1 if is_pack and axis <= chunk.axis else chunk.axis
     if is_pack:
         tensors = [tf.reshape(one, opened([*shape[:axis], 1, *shape[axis + 1 :]], time)) for one in tensors]
