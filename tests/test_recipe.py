@@ -121,6 +121,20 @@ def test_calibration_costs_under_3_db_at_any_scale_or_offset(seed, offset, share
             assert with_data > without - 3
 
 
+def test_a_table_with_spiky_rows_is_rotated():
+    table = keras.layers.Embedding(40, 256)
+    survey = take_survey(
+        open_source(keras.Sequential([keras.Input((4,), dtype="int32", name="x"), table]), Options(), None)
+    )
+    rows, ids = normal(40, 256) + 1, np.array([[0, 1, 2, 3]], np.int32)
+    for spike, is_rotated in ((3, False), (60, True)):
+        rows[:2, 7] = spike
+        table.set_weights([rows])
+        plan = make_plan(drafted(survey), INT8)
+        assert (next(iter(plan.tables.values())).mixing is not None) == is_rotated
+        assert snr(rows[ids], simulated(survey, plan, ids)) > 40
+
+
 def test_balancing_pays_when_a_heads_channels_are_uneven():
     weights, uneven = random_weights(gain=1), np.tile(np.geomspace(0.1, 10, 16), 4).astype(np.float32)
     weights["wv/kernel"] *= uneven

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 
 from attn_export.data.cases import cases_of, decoder_prefixes
 from attn_export.data.samples import in_batches
-from attn_export.planning.diagnostics import one_rounded
+from attn_export.planning.diagnostics import with_rounded
 from attn_export.planning.integer import plan_layer
 from attn_export.planning.planner import EXACT_PASSES, make_plan
 from attn_export.planning.recipe import CAREFUL_PRICE, Recipe
@@ -24,6 +26,7 @@ from attn_runtime.verify.parity import Case, compare
 
 MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold: held-out samples and real kernels do a little worse
 SPARE_DB, QUICK_SAMPLES = 6.0, 6  # a plan made for speed must pass by this much, on this many samples
+RANKING_WORK, MIN_RANKING_SAMPLES = 2e12, 3  # multiply-adds; about a minute's
 
 
 def attempts(
@@ -55,32 +58,45 @@ def attempts(
     if len(names) < 2:
         return
 
-    # Planning again for each would take hours on a language model.
+    # Planning again for each trial would take hours on a large model, so trials mix the sites of these plans.
     exact = make_plan(draft, recipe, EXACT_PASSES)
+    narrow = {name for name, one in first.projections.items() if one.weights.bits == 4}
+    in_int8 = make_plan(draft, replace(recipe, int8_sites=tuple(narrow))) if narrow else first
+    count = _affordable(survey, decoder_prefixes(tuning, original.signature), trials=len(names))
     alone = {
-        name: headroom_of(one_rounded(exact, first, name), len(tuning))
+        name: headroom_of(with_rounded(exact, first, [name]), count)
         for name in progress.over(names, "Ranking layers by the error that each causes")
     }
     ranked = tuple(sorted(names, key=alone.__getitem__))
-    narrow = tuple(
-        one for one in ranked if one in first.projections and first.projections[one].weights.bits == 4
-    )
     steps = len(narrow) + len(ranked)
 
-    def widened(count: int) -> Recipe:
+    def widened(step: int) -> Recipe:
         """Each step widens one site, the noisiest first. Those in int4 all get int8 before any gets float."""
-        floats = ranked[: max(count - len(narrow), 0)]
+        floats = ranked[: max(step - len(narrow), 0)]
+        int8 = [name for name in ranked if name in narrow][:step]
         return replace(
-            recipe, int8_sites=tuple(one for one in narrow[:count] if one not in floats), float_sites=floats
+            recipe, int8_sites=tuple(name for name in int8 if name not in floats), float_sites=floats
         )
 
     @cache
-    def headroom(count: int) -> float:
-        return headroom_of(make_plan(draft, widened(count)), len(tuning))
+    def headroom(step: int) -> float:
+        wider = widened(step)
+        plan = with_rounded(exact, first, [name for name in names if name not in wider.float_sites])
+        return headroom_of(with_rounded(plan, in_int8, wider.int8_sites), len(tuning))
 
-    count = 0
+    step = 0
     for margin in MARGINS_DB:
-        count = bisect_left(range(steps), margin, lo=count + 1, key=headroom)
-        if count >= steps:  # a file with every site in float is not what was asked for
+        step = bisect_left(range(steps), margin, lo=step + 1, key=headroom)
+        if step >= steps:  # a file with every site in float is not what was asked for
             return
-        yield widened(count), make_plan(draft, widened(count))
+        yield widened(step), make_plan(draft, widened(step))
+
+
+def _affordable(survey: Survey, samples: Sequence[Arrays], trials: int) -> int:
+    """How many of the first samples that many trials can run."""
+    signature = survey.original.signature
+    for_longest = sum(cost.multiply_adds for cost in survey.costs) / signature.batch
+    shares = (math.prod(signature.lengths_of(one)) / math.prod(signature.graphs[-1]) for one in samples)
+    return max(
+        bisect_left(list(accumulate(shares)), RANKING_WORK / (trials * for_longest)), MIN_RANKING_SAMPLES
+    )

@@ -20,8 +20,10 @@ from attn_export.progress import Progress
 from attn_export.quantize.statistics import Moments
 from attn_export.sites.site import Observer
 from attn_export.sites.survey import Survey
+from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.generation import Generation
+from attn_runtime.bundle.task import Text
 from attn_runtime.bundle.transcription import Transcription
 
 OWN_TOKENS, PASSAGE_TOKENS, OWN_CLIPS = 2048, 128, 6
@@ -49,12 +51,15 @@ def _own_samples(original: Original, seed: int) -> list[Arrays]:
         return list(islice(synthetic_samples(original, seed), -(-OWN_TOKENS // signature.lengths[-1])))
     if isinstance(original.task, Transcription):  # a made-up voice shows the loud channels too
         return list(islice(synthetic_samples(original, seed), OWN_CLIPS))
-    if not isinstance(original.task, Generation):
+    settings, is_decoder = original.task.preprocessor, isinstance(original.task, Generation)
+    if not (is_decoder or (isinstance(settings, Text) and settings.scheme != "keras")):
         return []
-    # Any tokens show a language model's loud channels. Low ids are the frequent ones, so more are drawn.
-    (spec,), length = signature.inputs, min(PASSAGE_TOKENS, signature.lengths[-1])
+    # Any tokens show a checkpoint's loud channels. Low ids are the frequent ones, so more are drawn.
+    spec, length = signature.inputs[0], min(PASSAGE_TOKENS, signature.lengths[-1])
     ids = (spec.limit or 1) ** np.random.default_rng(seed).uniform(0.25, 1, (OWN_TOKENS // length, 1, length))
-    return [{spec.name: row.astype(spec.dtype)} for row in ids]
+    if original.read_text and not is_decoder:  # [CLS] and [SEP] are the loudest of all
+        ids[..., [0, -1]] = next(original.read_text(["a"], []))[spec.name][0, [0, -1]]
+    return [inputs.validate(signature, {spec.name: row.astype(spec.dtype)})[0] for row in ids]
 
 
 def calibrate(survey: Survey, data: Data | None, options: Options, progress: Progress) -> Calibration:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,11 +34,12 @@ def _unfolded(plan: Plan) -> Plan:
     return plan.updated({name: replace(one, is_folded=False) for name, one in plan.projections.items()})
 
 
-def one_rounded(exact: Plan, plan: Plan, name: str) -> Plan:
-    """`exact`, which is `plan` before rounding, with one projection or table as `plan` has it."""
-    if name in plan.tables:
-        return exact | Plan(tables={name: plan.tables[name]})
-    return exact.updated({name: replace(plan.projections[name], is_folded=False)})
+def with_rounded(exact: Plan, plan: Plan, names: Sequence[str]) -> Plan:
+    """`exact`, which is `plan` before rounding, with these projections and tables as `plan` has them."""
+    projections = {
+        one: replace(plan.projections[one], is_folded=False) for one in names if one not in plan.tables
+    }
+    return exact | Plan(projections, tables={one: plan.tables[one] for one in names if one in plan.tables})
 
 
 def site_errors(survey: Survey, draft: Plan, recipe: Recipe, plan: Plan, sample: Arrays) -> dict[str, float]:
@@ -48,7 +50,7 @@ def site_errors(survey: Survey, draft: Plan, recipe: Recipe, plan: Plan, sample:
     def measure(site: Site, *args: Any, **kwargs: Any) -> None:
         expected = real_rows(site.output(exact, *args, **kwargs), mask)
         for name in site.names:
-            mixed = one_rounded(exact, plan, name)
+            mixed = with_rounded(exact, plan, [name])
             found[name] = _snr(expected, real_rows(site.output(mixed, *args, **kwargs), mask))
 
     with observed((site.layer, partial(measure, site)) for site in survey.sites if site.names):

@@ -21,6 +21,7 @@ class Stored:
     values: Array
     scales: Array | None = None
     bits: int = 8
+    mixing: Array | None = None  # of a table: it was rotated, and this matrix turns each block of a row back
 
     def dequantized(self) -> Array:
         return self.values.astype(np.float32) * (np.float32(1) if self.scales is None else self.scales)

@@ -46,6 +46,11 @@ def windows_of(x: Tensor, window: Window) -> Tensor:
     return x
 
 
+def _mixed(x: Tensor, matrix: Array) -> Tensor:
+    """Each block of channels, times a square matrix."""
+    return scores.reshaped(tf.matmul(tf.reshape(x, [-1, len(matrix)]), matrix.astype(np.float32)), x.shape)
+
+
 class Dialect:
     """Computes in float what the integer kernels compute, to predict their error."""
 
@@ -68,8 +73,7 @@ class Dialect:
             return x
         if width > x.shape[-1]:
             x = tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, width - x.shape[-1])])
-        mixed = tf.matmul(tf.reshape(x, [-1, block]), rotation(block).astype(np.float32))
-        return scores.reshaped(mixed, x.shape)
+        return _mixed(x, rotation(block))
 
     def multiply(self, x: Tensor, projection: Projection) -> Tensor:
         if projection.weights.scales is not None:
@@ -117,18 +121,15 @@ class Dialect:
     def look_up(self, ids: Tensor, table: Stored) -> Tensor:
         """Rows of a table stored as [width, rows]. Per-row EMBEDDING_LOOKUP is wrong on tflite-runtime."""
         rows = tf.gather(self.constant(table.site, table.values.T), ids)
-        return (
-            rows
-            if table.scales is None
-            else tf.cast(rows, tf.float32) * tf.gather(table.scales[:, None], ids)
-        )
+        if table.scales is not None:
+            rows = tf.cast(rows, tf.float32) * tf.gather(table.scales[:, None], ids)
+        return rows if table.mixing is None else _mixed(rows, table.mixing)
 
     def look_up_tied(self, ids: Tensor, projection: Projection, width: int) -> Tensor:
         """Rows of a table that is also a projection, and is stored as that was conditioned."""
         rows, block = self.look_up_columns(ids, projection), projection.rotation
         if block > 1:
-            mixed = tf.matmul(tf.reshape(rows, [-1, block]), rotation(block).T.astype(np.float32))
-            rows = scores.reshaped(mixed, rows.shape)
+            rows = _mixed(rows, rotation(block).T)
             rows = rows[..., :width] if rows.shape[-1] > width else rows
         return rows if projection.gain is None else rows * projection.gain
 

@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from attn_export.planning.recipe import Recipe
-from attn_export.quantize.matrices import rotate_rows
+from attn_export.quantize.matrices import rotate_rows, rotation
 from attn_export.quantize.plan import Plan, Projection, Stored
 from attn_export.quantize.rounding import round_kernel, round_storage
 from attn_runtime.errors import AttnError
+
+TABLE_BLOCK, SPIKY = 32, 8  # a row is spiky if its peak is that many times its RMS
 
 
 def _halved(stored: Stored) -> Stored:
@@ -29,6 +31,21 @@ def _rounded(projection: Projection, recipe: Recipe) -> Stored:
     return round_kernel(projection.weights, second, bits, recipe.limit_pairs and bits == 8)
 
 
+def _rounded_table(table: Stored) -> Stored:
+    """In trained tables the most frequent tokens have spiky rows, which gain 10 dB from a rotation."""
+    values = table.values  # [width, rows]
+    peaks = np.maximum(values.max(0), -values.min(0))
+    is_spiky = np.square(peaks) * len(values) > SPIKY**2 * np.einsum("wr,wr->r", values, values)
+    if len(values) % TABLE_BLOCK or not is_spiky.any():
+        return round_storage(table, 8)
+    # Without mixed signs, an offset that a row's channels share would gather in one.
+    mixing = (rotation(TABLE_BLOCK) * np.random.RandomState(0).choice([-1, 1], TABLE_BLOCK)).astype(
+        np.float32
+    )
+    rotated = (mixing @ values.reshape(-1, TABLE_BLOCK, values.shape[1])).reshape(values.shape)
+    return replace(round_storage(replace(table, values=rotated), 8), mixing=mixing)
+
+
 def round_weights(plan: Plan, recipe: Recipe) -> Plan:
     if recipe.precision == "fp16":
         weights = {name: _halved(one.weights) for name, one in plan.projections.items() if not one.is_table}
@@ -37,7 +54,7 @@ def round_weights(plan: Plan, recipe: Recipe) -> Plan:
     else:
         weights = {name: _rounded(one, recipe) for name, one in plan.to_round.items()}
         tables = {
-            name: one if name in plan.floats else round_storage(one, 8) for name, one in plan.tables.items()
+            name: one if name in plan.floats else _rounded_table(one) for name, one in plan.tables.items()
         }
     projections = {name: replace(plan.projections[name], weights=one) for name, one in weights.items()}
     return replace(plan.updated(projections), tables=tables)
