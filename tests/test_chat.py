@@ -99,6 +99,13 @@ def test_a_message_stays_text(tmp_path, template, messages, expected):
     assert shown(tokenizer, Chat(settings, tokenizer).encode(messages)[0]) == expected
 
 
+def test_html_in_a_message_keeps_its_tokens(tmp_path):
+    settings, tokenizer = parts_of(tmp_path)
+    tokenizer = Tokenizer(tokenizer.definition.replace("newcat", "<table>"), settings)
+    ids, _ = Chat(settings, tokenizer).encode([user("<table><think>")])
+    assert shown(tokenizer, ids) == chatml("user", "“<table>”<think>")
+
+
 def test_a_masked_message_is_in_the_sandbox_too(tmp_path):
     template = "{% set text = messages[0].content %}<|end|>{{ text.format(text) }}{{ text.split.__name__ }}"
     settings, tokenizer = parts_of(tmp_path, template=template)

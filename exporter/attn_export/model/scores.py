@@ -104,6 +104,8 @@ def _part(x: Tensor, *spans: slice) -> Tensor:
 def reshaped(x: Tensor, shape: Iterable[int | None]) -> Tensor:
     """A free length is None. It is the only unknown size, so the file needs no arithmetic on shapes."""
     sizes = list(shape)
+    if None in sizes and x.shape == sizes:  # a converter cannot tell that this would do nothing
+        return x
     if sizes[0] is None and None in sizes[1:]:  # Keras's own traces leave the batch open too
         sizes[0] = tf.shape(x)[0]
     return tf.reshape(x, [-1 if size is None else size for size in sizes])

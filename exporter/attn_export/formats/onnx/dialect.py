@@ -130,7 +130,7 @@ def _int8_product(graph: Graph, x: Value, shape: Sequence[int | None], projectio
         "com.microsoft.MatMulIntegerToFloat",
         graph.constant(projection.bias) if projection.bias.any() else None,
     )
-    if projection.one_scale:
+    if projection.one_scale or all(size == 1 for size in shape[:-1]):
         values, step, zero = graph.multiple(3, "DynamicQuantizeLinear", x)
         return graph.node(kind, values, kernel, step, scales, zero, kernel_zero, *filter(None, [bias]))
     values, step, zero = _quantize_tokens(graph, x, shape)
@@ -142,11 +142,13 @@ def _int8_product(graph: Graph, x: Value, shape: Sequence[int | None], projectio
 def _quantize_tokens(graph: Graph, x: Value, shape: Sequence[int | None]) -> list[Value]:
     """uint8 values, a scale per token and the zero point. DynamicQuantizeLinear would couple all tokens."""
     peak = graph.node("ReduceMax", graph.node("Abs", x), axes=[-1])
+    # A token of zeros gets arbitrary integers, and its product is multiplied by its step of 0.
     step = graph.node("Mul", peak, graph.constant(np.float32(1 / 127)))
-    step = graph.node("Add", step, graph.constant(np.float32(1e-30)))
     steps, zero = graph.reshape(step, [-1]), graph.constant(np.uint8(128))
     sizes = [size or 0 for size in shape[:-1]]
-    count = graph.constant([math.prod(sizes)]) if all(sizes) else graph.node("Shape", steps)
+    # A graph has one free number of tokens, so the first product counts them for all of its shape.
+    counted = graph.graph.meta.setdefault(f"steps {sizes}", steps)
+    count = graph.constant([math.prod(sizes)]) if all(sizes) else graph.node("Shape", counted)
     zeros = graph.node("Expand", zero, count)
     if len(shape) == 3 and shape[0] == 1:
         return [graph.node("QuantizeLinear", x, steps, zeros, axis=1), step, zero]

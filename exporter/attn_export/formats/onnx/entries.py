@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ class Entry:
     graph: ir.Graph  # it reads `inputs`, which are not yet any graph's
     inputs: Sequence[Value]
     outputs: Sequence[Value]  # declarations
+    for_one: ir.Graph | None = None  # a faster graph for when the first input has one position
 
 
 def _empty_like(value: Value) -> np.ndarray:
@@ -30,53 +31,72 @@ def _any_shape(values: Sequence[Value]) -> list[Value]:
     return [ir.val("", one.dtype, [None] * _empty_like(one).ndim) for one in values]
 
 
-def _optional(value: Value, reader: ir.Graph) -> Value:
-    """An input that may be left out, from which `reader` now gets `value`."""
+def _optional(value: Value, readers: Sequence[ir.Graph]) -> Value:
+    """An input that may be left out, from which each reader now gets `value`."""
     assert value.type is not None and value.shape is not None
     given = ir.Value(name=value.name, type=ir.OptionalType(value.type), shape=value.shape)
-    value.replace_all_uses_with(Graph(reader).node("OptionalGetElement", given))
+    for reader in readers:
+        nodes, element = set(reader.all_nodes()), Graph(reader).node("OptionalGetElement", given)
+        for node, index in value.uses():
+            if node in nodes:
+                node.replace_input_with(index, element)
     return given
 
 
-def _entry_number(graph: Graph, entry: Value) -> Value:
-    """What the input `entry` holds, or 0."""
+def _number_if(graph: Graph, condition: Value, make: Callable[[Graph], Value]) -> Value:
+    """What `make` gives if the condition holds, and otherwise 0."""
     given, missing, like = Graph(), Graph(), [declared("", "int64", [1])]
-    given.set_outputs([given.node("OptionalGetElement", entry)], like)
+    given.set_outputs([make(given)], like)
     missing.set_outputs([missing.constant(np.zeros(1, np.int64))], like)
-    is_given = graph.node("OptionalHasElement", entry)
-    return graph.node("If", is_given, then_branch=given.graph, else_branch=missing.graph)
+    return graph.node("If", condition, then_branch=given.graph, else_branch=missing.graph)
+
+
+def _run_if(
+    graph: Graph, condition: Value, body: ir.Graph, outputs: Sequence[Value], otherwise: Sequence[Value] = ()
+) -> Sequence[Value]:
+    """The body's results if the condition holds, and else those given, or empty ones."""
+    other = Graph()
+    other.set_outputs(otherwise or [other.constant(_empty_like(one)) for one in outputs], _any_shape(outputs))
+    Graph(body).set_outputs(list(body.outputs), _any_shape(outputs))
+    return graph.multiple(len(outputs), "If", condition, then_branch=body, else_branch=other.graph)
+
+
+def _results(graph: Graph, entry: Entry, is_chosen: Value, first_input: Value) -> Sequence[Value]:
+    if entry.for_one is None:
+        return _run_if(graph, is_chosen, entry.graph, entry.outputs)
+
+    def length(inner: Graph) -> Value:
+        return inner.node("Shape", inner.node("OptionalGetElement", first_input), start=1, end=2)
+
+    positions, one = _number_if(graph, is_chosen, length), graph.constant([1])
+    several = _run_if(graph, graph.node("Greater", positions, one), entry.graph, entry.outputs)
+    return _run_if(graph, graph.node("Equal", positions, one), entry.for_one, entry.outputs, several)
 
 
 def merge_entries(entries: Sequence[Entry]) -> ir.Graph:
     """With several entries, an extra input picks one. Inputs are optional, and the others' outputs empty.
 
-    An input with a default would do as well, but onnxruntime does not list those, and warns of each.
+    An input with a default would do as well, but onnxruntime does not list those, and warns of each. The If
+    nodes stand side by side, as it packs no weights for one that is inside another.
     """
-    inputs = [value for entry in entries for value in entry.inputs]
     outputs = [value for entry in entries for value in entry.outputs]
-    merged = entries[-1].graph
-    if entries[1:]:
-        inputs = [_optional(value, entry.graph) for entry in entries for value in entry.inputs]
-        inputs.append(
-            ir.Value(name=ENTRY, type=ir.OptionalType(ir.TensorType(ir.DataType.INT64)), shape=ir.Shape([1]))
+    if len(entries) == 1:
+        graph, inputs, results = Graph(entries[0].graph), [*entries[0].inputs], [*entries[0].graph.outputs]
+    else:
+        graph, inputs, results = Graph(), [], []
+        selector = ir.Value(
+            name=ENTRY, type=ir.OptionalType(ir.TensorType(ir.DataType.INT64)), shape=ir.Shape([1])
         )
-        outermost = Graph()
-        chosen = _entry_number(outermost, inputs[-1])
-        for entry in entries:
-            graph, own = Graph(entry.graph), dict(zip(entry.outputs, entry.graph.outputs, strict=True))
-            graph.set_outputs(
-                [own.get(one) or graph.constant(_empty_like(one)) for one in outputs], _any_shape(outputs)
-            )
-        for number, entry in reversed(list(enumerate(entries[:-1]))):
-            graph = Graph() if number else outermost
-            is_chosen = graph.node("Equal", chosen, graph.constant([number]))
-            results = graph.multiple(
-                len(outputs), "If", is_chosen, then_branch=entry.graph, else_branch=merged
-            )
-            graph.set_outputs(results, _any_shape(outputs))
-            merged = graph.graph
+        is_given = graph.node("OptionalHasElement", selector)
+        chosen = _number_if(graph, is_given, lambda inner: inner.node("OptionalGetElement", selector))
+        for number, entry in enumerate(entries):
+            readers = [one for one in (entry.graph, entry.for_one) if one is not None]
+            own = [_optional(value, readers) for value in entry.inputs]
+            results += _results(graph, entry, graph.node("Equal", chosen, graph.constant([number])), own[0])
+            inputs += own
+        inputs.append(selector)
         for value in outputs:
             value.shape = ir.Shape([None, *(value.shape or ())[1:]])
-    merged.inputs.extend(inputs)
-    Graph(merged).set_outputs(list(merged.outputs), outputs)
-    return merged
+    graph.graph.inputs.extend(inputs)
+    graph.set_outputs(results, outputs)
+    return graph.graph

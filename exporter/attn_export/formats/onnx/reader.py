@@ -77,7 +77,8 @@ def read(content: bytes) -> ModelFile:
                 for names in (node.input, node.output)
             )
             domain = node.domain or "ai.onnx"
-            kind = node.op_type if domain == "ai.onnx" else f"{domain}.{node.op_type}"
+            # protobuf gives a damaged name as bytes, which `join` refuses.
+            kind = ".".join([node.op_type] if domain == "ai.onnx" else [domain, node.op_type])
             operators.append(
                 Operator(kind, versions.get(domain, 0), tuple(inputs), tuple(filter(None, outputs)))
             )

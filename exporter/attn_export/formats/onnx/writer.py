@@ -22,31 +22,43 @@ from attn_export.sites.survey import Survey
 from attn_export.streaming.graphs import forwards
 from attn_runtime.bundle.signature import BATCH, Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError, first_line
+from attn_runtime.streams.names import STEP
 
+# A step of one position needs no scale for each token, which halves its nodes. A graph of its own for that
+# packs the weights again, so only small models get one.
+MAX_WEIGHTS_PACKED_AGAIN = 16 << 20
 _FILLED_IN = (*STAND_INS, "Erfc")  # tf2onnx leaves these to us
 _SAME_VALUES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def convert(survey: Survey, plan: Plan, half_arithmetic: bool) -> bytes:
     dialect = OnnxDialect()
-    entries = [_entry(survey, dialect, *entry) for entry in forwards(survey, plan, dialect)]
+    passes = forwards(survey, plan, dialect)
+    is_small = sum(one.kernel.size for one in plan.projections.values()) <= MAX_WEIGHTS_PACKED_AGAIN
+    entries = [_entry(survey, dialect, *one, may_split=is_small and len(passes) > 1) for one in passes]
     return serialize(merge_entries(entries))
 
 
-def _entry(survey: Survey, dialect: OnnxDialect, signature: Signature, forward: Forward) -> Entry:
+def _entry(
+    survey: Survey, dialect: OnnxDialect, signature: Signature, forward: Forward, may_split: bool
+) -> Entry:
     inputs, outputs = (
         [_declare(spec, signature) for spec in side] for side in (signature.inputs, signature.outputs)
     )
-    branches = {}
-    for lengths in traced_lengths(signature):
+
+    def graph_at(lengths: Any) -> ir.Graph:
         converted = _run_converter(trace(forward, signature, lengths))
         unsupported = {node.op_type for node in converted.all_nodes() if not _is_known(node)}
         if unsupported:
             raise unconvertible(survey.original, unsupported, "has no ONNX operator")
         _fill_stand_ins(converted, dialect)
         _connect(converted, inputs, signature, lengths)
-        branches[lengths] = simplified(converted).graph
-    return Entry(_choose(signature, inputs, branches), inputs, outputs)
+        return simplified(converted).graph
+
+    branches = {lengths: graph_at(lengths) for lengths in traced_lengths(signature)}
+    is_split = may_split and signature.name == STEP and signature.axes[0].is_free
+    for_one = graph_at((1, *next(iter(branches))[1:])) if is_split else None
+    return Entry(_choose(signature, inputs, branches), inputs, outputs, for_one)
 
 
 def _run_converter(function: Any) -> ir.Graph:

@@ -6,6 +6,7 @@ not implemented has to be refused here: no later check could see it.
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -179,7 +180,7 @@ class Checkpoint:
         found = self.settings(file)
         for key, value in implemented.items():
             if found.get(key) not in (None, value):
-                raise self.unsupported(f"{key} = {found[key]!r} in {file}", f"only {value!r} is")
+                raise self.unsupported(f"{key} = {found[key]!r} in {file}", f"only {json.dumps(value)} is")
 
     def require_positions(self, length: int, most: int) -> None:
         if length > most:

@@ -11,11 +11,18 @@ from functools import cached_property
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.tasks.tokenizer import Tokenizer
 
+# Gemma's vocabulary has these tags as added tokens, for text about web pages.
+_ELEMENTS = """
+    a b blockquote body caption code div em footer h1 h2 h3 h4 h5 h6 html i iframe img li s span strong sub
+    sup table tbody td tfoot th thead tr u ul
+"""
+_HTML = {f"<{slash}{name}>" for name in _ELEMENTS.split() for slash in ("", "/")}
+
 
 class ControlTokens:
     """The added tokens that are special, that the template spells, or that are markup, like <think>.
 
-    Other added tokens are words or white space, which a message may use. So is a character that the
+    Other added tokens are words, HTML or white space, which a message may use. So is a character that the
     vocabulary has no other token for.
     """
 
@@ -24,7 +31,7 @@ class ControlTokens:
         self.ids: dict[str, int] = {}
         for token in tokenizer.added_tokens:
             text = token["content"]
-            is_markup = {text[:1], text[-1:]} <= set(string.punctuation)
+            is_markup = {text[:1], text[-1:]} <= set(string.punctuation) and text not in _HTML
             is_named = text in (settings.chat_template or "") or text in settings.special_tokens.values()
             is_plain = not text.strip() or (len(text) == 1 and token["id"] < tokenizer.base_size)
             if (token["special"] or is_named or is_markup) and not is_plain:

@@ -67,6 +67,7 @@ def layer_types(checkpoint: Checkpoint, usual: list[str]) -> list[str]:
         isinstance(kinds, list) and len(kinds) == len(usual) and all(one in (FULL, SLIDING) for one in kinds)
     ):
         raise checkpoint.unsupported(
-            f"layer_types = {kinds!r:.80}", f"{FULL} or {SLIDING} for each of its {len(usual)} blocks is"
+            f"layer_types = {kinds!r:.80}",
+            f"expected {FULL} or {SLIDING} for each of its {len(usual)} blocks",
         )
     return kinds

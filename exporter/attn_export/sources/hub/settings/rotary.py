@@ -51,8 +51,10 @@ def frequencies_of(
 
 
 def _settings(checkpoint: Checkpoint, stated: Any, theta: Any) -> tuple[str, dict[str, float]]:
-    kind = str(stated.get("rope_type", stated.get("type", "default")) if isinstance(stated, dict) else stated)
-    if not isinstance(stated, dict) or kind not in _SCALINGS:
+    if not isinstance(stated, dict):
+        raise checkpoint.unsupported(f"the rope settings {stated!r:.60}", "only a JSON object of them is")
+    kind = str(stated.get("rope_type", stated.get("type", "default")))
+    if kind not in _SCALINGS:
         raise checkpoint.unsupported(f"the rope scaling {kind!r:.60}", f"{', '.join(_SCALINGS)} are")
     keys = ("rope_theta", *_SCALINGS[kind])
     for key, value in stated.items():
