@@ -20,13 +20,12 @@ from attn_runtime.errors import AttnError
 from attn_runtime.verify.measures import MAX_DB
 from attn_runtime.verify.parity import Parity
 
-MIN_STORED_SNR = (
-    12.0  # on samples with a lower SNR on this computer, a device's wrong kernel could go unnoticed
-)
+# On samples with a lower SNR on this computer, a device's wrong kernel could go unnoticed.
+MIN_STORED_SNR = 12.0
 
 
 def _margin_db(parity: Parity, min_snr: float) -> float:
-    """By how many dB the file exceeds TELLING_DB, or its own threshold if that is lower, on some samples."""
+    """By how many dB the file exceeds MIN_STORED_SNR on some samples, or its own threshold if lower."""
     if "comparable" in parity.margins or not parity.margins:
         raise AttnError(parity.failures[0])
     kept = [db for rule, db in parity.margins.items() if rule.endswith(("/all", "/equal"))]

@@ -1,4 +1,4 @@
-"""Spell planned operations with onnxruntime's fused kernels."""
+"""Write planned operations with onnxruntime's fused kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Spell planned operations in the forms that tflite-runtime 2.14 and LiteRT both get right."""
+"""Write planned operations in the forms that tflite-runtime 2.14 and LiteRT both get right."""
 
 from __future__ import annotations
 

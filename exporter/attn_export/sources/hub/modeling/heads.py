@@ -56,7 +56,7 @@ def classifier(checkpoint: Checkpoint, part: Classifier, width: int) -> Head:
     layers = [
         dense(tensors.linear(one, width, width), "pooler", one.activation)
         if isinstance(one, Dense)
-        else norm(tensors, one, "head_norm", width)
+        else norm(tensors, one, "head_norm", width, rank=2 if part.pooling else 3)
         for one in hidden
     ]
     assert isinstance(last, Dense)

@@ -42,13 +42,14 @@ def _gain(tensors: Tensors, norm: described.RMSNorm, width: int) -> Array:
     return tensors.get(f"{norm.name}.weight", width) + np.float32(norm.offset)
 
 
-def norm(tensors: Tensors, part: described.Norm, name: str, width: int) -> Any:
+def norm(tensors: Tensors, part: described.Norm, name: str, width: int, rank: int = 3) -> Any:
+    shape = (*[None] * (rank - 1), width)
     if isinstance(part, described.RMSNorm):
         layer = keras.layers.RMSNormalization(epsilon=part.epsilon, name=name)
-        return filled(layer, (None, None, width), _gain(tensors, part, width))
+        return filled(layer, shape, _gain(tensors, part, width))
     weights = (tensors.get(f"{part.name}.{leaf}", width) for leaf in ("weight", "bias")[: 1 + part.bias])
     layer = keras.layers.LayerNormalization(epsilon=part.epsilon, center=part.bias, name=name)
-    return filled(layer, (None, None, width), *weights)
+    return filled(layer, shape, *weights)
 
 
 def attention_weights(tensors: Tensors, part: described.Attention, width: int) -> Attention:
