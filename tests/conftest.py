@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -6,6 +7,10 @@ import sys
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and idle threads would spin on the others
+    os.environ.update(
+        dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1")
+    )
 
 import hypothesis
 import numpy as np
@@ -72,6 +77,14 @@ def seeded_weights():
     """So that a test's models do not depend on which tests ran before it."""
     if keras := sys.modules.get("keras"):
         keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """TensorFlow keeps parts of every graph, and searching those for garbage would slow each later test."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -368,7 +368,9 @@ def test_each_precision(export, format, precision):
         build("convolutions"), format=format, precision=precision, stream=True, calibration=calibration
     )
     whole, streamed = result.parity.outputs.values()
-    assert streamed.snr_db == pytest.approx(whole.snr_db, abs=1)
+    # ONNX quantizes a single position with a zero point, which gains up to a bit.
+    gain = 6 if (format, precision) == ("onnx", "int8") else 1
+    assert -1 <= streamed.snr_db - whole.snr_db <= gain
 
 
 def _after(make):

@@ -42,6 +42,8 @@ def candidates_for(options: Options, is_one_layer: bool, generates: bool = False
     """The candidates, best first. docs/precision.md has the evidence for each choice."""
     precision, is_onnx = options.precision, options.format == "onnx"
     usual_snr = INT4_GENERATION_MIN_SNR if generates and precision == "int4" else DEFAULT_MIN_SNR[precision]
+    # In a whole model the residual path dilutes each product's error, but a next token can turn on little.
+    price = CAREFUL_PRICE if is_one_layer or generates else WHOLE_MODEL_PRICE
     plain = Recipe(
         precision,
         precision,
@@ -49,8 +51,7 @@ def candidates_for(options: Options, is_one_layer: bool, generates: bool = False
         rotation=32 if precision == "int4" else 16,
         limit_pairs=is_onnx and options.target != "pi5",
         symmetric=is_onnx,
-        # In a whole model the residual path dilutes each product's error.
-        time_price=0 if precision != "int8" else CAREFUL_PRICE if is_one_layer else WHOLE_MODEL_PRICE,
+        time_price=price if precision == "int8" else 0,
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)
     candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]

@@ -90,7 +90,6 @@ def simplified(graph: ir.Graph) -> ir.Model:
     _order(graph)
     ir.passes.Sequential(
         passes.LiftSubgraphInitializersToMainGraphPass(),
-        passes.IdentityEliminationPass(),  # tf2onnx leaves other ones from run to run
         passes.RemoveUnusedNodesPass(),
         passes.DeduplicateHashedInitializersPass(),
         passes.CommonSubexpressionEliminationPass(),
