@@ -29,12 +29,13 @@ keras-releases: $(KERAS_RELEASES:%=.venv-keras/%)
 test-newest: .venv-tflite-runtime/ready | $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-newest
 	$(UV) pip install --quiet --no-config --refresh --compile-bytecode --python .venv-newest \
-		--editable '.[audio,hub,images]' hypothesis pytest pytest-xdist scipy
+		--editable '.[audio,hub,images,micro,npu]' hypothesis pytest pytest-xdist
 	.venv-newest/bin/pytest -n 2 -rs
 
 examples: setup
 	$(BIN)/python examples/keras_classifier.py build/classifier
 	$(BIN)/python examples/sensor_stream.py build/sensor
+	$(BIN)/python examples/microcontroller.py build/motor
 	$(BIN)/attn-export onnx sentence-transformers/all-MiniLM-L6-v2 --int8 --calibration examples/handbook.txt --out build/minilm
 	$(BIN)/python examples/semantic_search.py build/minilm examples/handbook.txt "my board will not start"
 

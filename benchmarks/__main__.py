@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from attn_runtime.device import system
-from benchmarks import costs, plot, speech, streams, suites, tables, tasks, zoo
+from benchmarks import costs, integer_only, plot, speech, streams, suites, tables, tasks, zoo
 from benchmarks.tables import Row, markdown
 from benchmarks.workloads import BUILD, DEFAULT
 
@@ -26,6 +26,8 @@ _CONTESTS = (
     streams.steps,
     streams.decoders,
     speech.speech,
+    integer_only.integer_only,
+    integer_only.integer_only_development,
 )
 SUITES: dict[str, Callable[[], list[Row]]] = {
     suite.__name__: suite for suite in (*_CONTESTS, costs.interfaces, costs.endurance, costs.models)

@@ -56,7 +56,9 @@ def contents(folder):
 
 def check_on_oldest_runtime(result):
     """Each bundle also has to pass on tflite-runtime 2.14 or onnxruntime 1.16, where those install."""
-    if OLD_PYTHON.exists() and result.models[0].name != "int4":
+    model = result.models[0]
+    lacks_an_operator = model.name in ("int4", "integer-only") and model.runtimes == ("ai-edge-litert",)
+    if OLD_PYTHON.exists() and model.name != "int4" and not lacks_an_operator:
         process = run(OLD_PYTHON, result.bundle / "check.pyz")
         assert process.returncode == 0, process.stdout + process.stderr
 

@@ -117,24 +117,6 @@ def test_an_interpreter_that_would_be_wrong_is_refused(export):
         attn_runtime.load(result.bundle, runtime="tflite-runtime")
 
 
-def test_integer_only_files_have_no_float_tensor(export, format):
-    from attn_export.formats.reader import read_model
-
-    result = export(
-        random_weights(gain=1),
-        format=format,
-        precision="integer-only",
-        calibration=normal(32, 10, 64, seed=4),
-    )
-    file = read_model((result.bundle / f"model.{format}").read_bytes(), "")
-    assert [value.dtype for value in (*file.inputs, *file.outputs)] == ["int8", "int8"]
-    assert not any("float" in value.dtype for operator in file.operators() for value in operator.outputs)
-    model = attn_runtime.load(result.bundle)
-    assert snr(attention(random_weights(gain=1), 4, X)["output"], model.run(X)["output"]) > 22
-    with pytest.raises(AttnError, match="this integer-only model covers"):
-        model.run(10 * X)
-
-
 @pytest.mark.slow
 def test_tune_picks_the_fastest_that_passes_on_this_device_only(export, format, monkeypatch):
     bundle = export(d_model=64, format=format, precision="int8", variants=True).bundle

@@ -105,7 +105,7 @@ def test_the_users_files_in_a_bundle_are_kept(bundle, format):
         (bundle / name).chmod(mode)
     with pytest.raises(AttnError, match=f"model.{other} is not part of the bundle"):
         attn_export.export(format=other, out=bundle, **SMALL)
-    with pytest.raises(AttnError, match="not a report of ours"):
+    with pytest.raises(AttnError, match="was not written by attn-export"):
         attn_export.write_report(bundle)
     with (bundle / "run.log").open("w") as log:
         attn_export.export(format=format, out=bundle, **SMALL)

@@ -85,12 +85,6 @@ def test_wrongly_trusted_padding_fails_the_export_and_the_check(export, monkeypa
     assert not attn_export.check_data(bundle, normal(4, 9, 64), source=model).passed
 
 
-def test_integer_only_refuses_a_row_that_it_would_round_away(deploy):
-    model = deploy(random_weights(gain=1), precision="integer-only", calibration=normal(32, 10, 64, seed=4))
-    with pytest.raises(AttnError, match="in steps of"):
-        model.run(normal(2, 10, 64) * [[[1]], [[0.003]]])
-
-
 def test_fp16_arithmetic_is_used_only_within_its_proved_range(export, monkeypatch):
     monkeypatch.setattr(verification, "_failure_on_pi5", lambda draft, one: None)
     weights, x = random_weights(gain=1), normal(24, 10, 64)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from attn_export.api import export
     from attn_export.bundle.result import ExportResult, ParityError
     from attn_export.commands.deployment import deploy
+    from attn_export.commands.header import write_header
     from attn_export.commands.inspection import inspect
     from attn_export.commands.recheck import check_data
     from attn_export.commands.report.page import write_report
@@ -27,6 +28,7 @@ __all__ = [
     "deploy",
     "export",
     "inspect",
+    "write_header",
     "write_report",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "deploy": "commands.deployment",
     "export": "api",
     "inspect": "commands.inspection",
+    "write_header": "commands.header",
     "write_report": "commands.report.page",
 }
 

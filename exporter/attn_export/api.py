@@ -42,6 +42,7 @@ def export(
     stream: bool | None = None,
     attention_weights: bool = True,
     min_snr: float | None = None,
+    activations: int | None = None,
     target: str | None = None,
     variants: bool = False,
     keep_samples: bool = False,
@@ -66,6 +67,10 @@ def export(
     if chosen.lengths:
         heads, batch = (STANDARD_HEADS, STANDARD_BATCH) if is_standard else (1, 1)
         require_scores_fit(chosen.batch or batch, chosen.heads or heads, chosen.lengths[-1])
+    if chosen.is_integer_only and kind in ("folder", "hub") and layer is None:
+        raise AttnError(
+            "--integer-only takes a Keras model, or one --layer of a checkpoint. Export a whole checkpoint with --int8."
+        )
     if column and calibration is None:
         raise AttnError("--column names a column of the --calibration data, and none was given.")
     data = None if chosen.calibration is None else open_data(chosen.calibration, column)

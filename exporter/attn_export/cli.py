@@ -98,8 +98,12 @@ def _export(
     fp16: Annotated[bool, Option("--fp16", help="16-bit weights, float arithmetic.")] = False,
     int4: Annotated[bool, Option("--int4", help="4-bit weights: smallest, least accurate.")] = False,
     integer_only: Annotated[
-        bool, Option("--integer-only", help="One layer with int8 input and output.")
+        bool, Option("--integer-only", help="No float at all: for microcontrollers and NPUs.")
     ] = False,
+    activations: Annotated[
+        int | None,
+        Option(metavar="8|16", help="With --integer-only, one width for all tensors. Default: mixed."),
+    ] = None,
     out: Annotated[Path | None, Option(help="The bundle's folder. Default: under models/.")] = None,
     calibration: Annotated[
         Path | None,
@@ -253,7 +257,7 @@ def inspect(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """List a model's operators, its known traps, and the Pi systems that can run it."""
+    """List a model's operators, its known traps, and the Pi systems and microcontrollers that it suits."""
     from attn_export.commands import inspection
 
     with captured(1, 2, verbose=verbose):
@@ -277,6 +281,21 @@ def report(
     with captured(1, 2, verbose=verbose):
         page = write_report(bundle, benches=bench or (), source=source, custom_objects=custom_objects)
     print(page)
+
+
+@app.command()
+def header(
+    bundle: BundlePath,
+    out: Annotated[Path | None, Option(metavar="FILE.h", help="Default: model.h in the bundle.")] = None,
+    name: Annotated[str, Option(help="What the header's names start with.")] = "model",
+    verbose: Verbose = False,
+) -> None:
+    """Write an integer-only bundle as one C header, for TFLite Micro."""
+    from attn_export.commands.header import write_header
+
+    with captured(1, 2, verbose=verbose):
+        written = write_header(bundle, out=out, name=name)
+    print(written)
 
 
 @app.command()

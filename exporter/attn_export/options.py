@@ -42,6 +42,7 @@ class Options:
     stream: bool | None = None
     attention_weights: bool = True
     min_snr: float | None = None
+    activations: int | None = None
     target: str | None = None
     variants: bool = False
     keep_samples: bool = False
@@ -71,13 +72,19 @@ class Options:
             _one_of("--target", self.target, BOARDS)
         if (self.target or self.variants) and self.precision != "int8":
             raise AttnError("--target and --variants choose among int8 recipes. Add --int8, or drop them.")
-        if self.precision == "integer-only" and len(self.lengths) > 1:
+        if self.activations not in (None, 8, 16):
+            raise AttnError(f"--activations is {self.activations!r}; expected 8 or 16.")
+        if self.activations and not self.is_integer_only:
             raise AttnError(
-                "--integer-only takes one --seq-len. With --padding-mask it accepts shorter inputs too."
+                "--activations sets the width of integer tensors. Add --integer-only, or drop it."
             )
-        if self.precision == "integer-only" and self.stream:
+        if self.is_integer_only and len(self.lengths) > 1:
+            raise AttnError(
+                "--integer-only takes one --seq-len. With a padding mask it accepts shorter inputs too."
+            )
+        if self.is_integer_only and self.stream:
             raise AttnError("--stream keeps its cache in float, so it cannot be --integer-only. Use --int8.")
-        if self.precision == "integer-only" and self.calibration is None:
+        if self.is_integer_only and self.calibration is None:
             raise AttnError("--integer-only fixes every range in advance, so it needs --calibration data.")
 
     def _given_lengths(self) -> list[Any]:
@@ -90,6 +97,10 @@ class Options:
         return self.precision not in FLOAT_PRECISIONS
 
     @property
+    def is_integer_only(self) -> bool:
+        return self.precision == "integer-only"
+
+    @property
     def lengths(self) -> tuple[int, ...]:
         """The requested lengths in ascending order; empty if the source is to decide."""
         return tuple(sorted({int(length) for length in self._given_lengths()}))
@@ -97,11 +108,7 @@ class Options:
     @property
     def layer_flags(self) -> list[str]:
         """The flags given that only mean something for a single layer."""
-        flags = {
-            "--padding-mask": self.padding_mask,
-            "--causal": self.causal,
-            "--integer-only": self.precision == "integer-only",
-        }
+        flags = {"--padding-mask": self.padding_mask, "--causal": self.causal}
         return [flag for flag, given in flags.items() if given]
 
     def require_whole_model(self) -> None:

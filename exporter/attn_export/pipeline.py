@@ -18,7 +18,7 @@ from attn_export.formats.converter import convert
 from attn_export.formats.diagnosis import naming_the_layer
 from attn_export.model.patches import preserved
 from attn_export.options import Options
-from attn_export.planning import budget
+from attn_export.planning import budget, integer
 from attn_export.planning.calibration import calibrate
 from attn_export.planning.planner import draft_plan, recipes_for
 from attn_export.planning.recipe import Recipe
@@ -41,7 +41,12 @@ def run(source: Any, options: Options, data: Data | None, progress: Progress) ->
         draft = draft_bundle(options, origin, survey, calibration.split, unrounded)
 
         def build(asked: Recipe) -> Candidate:
-            for recipe, plan in budget.attempts(survey, unrounded, asked, calibration.split.tuning, progress):
+            attempts = (
+                integer.attempts(survey, unrounded, asked, calibration.samples, progress)
+                if calibration.samples
+                else budget.attempts(survey, unrounded, asked, calibration.split.tuning, progress)
+            )
+            for recipe, plan in attempts:
                 with naming_the_layer(options.format, survey, plan):
                     progress.say("Converting")
                     content = convert(options.format, survey, plan, recipe.half_arithmetic)

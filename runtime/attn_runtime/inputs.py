@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from attn_runtime.arrays import Array, Arrays
-from attn_runtime.bundle.signature import BATCH, Lengths, Signature, TensorSpec
+from attn_runtime.bundle.signature import BATCH, Lengths, Role, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 
 
@@ -116,6 +116,27 @@ def _is_within(array: Array, limit: int) -> bool:
     if array.dtype == np.int32:  # read as unsigned, a negative number is too large as well
         return bool(np.maximum.reduce(array.view(np.uint32), None) < limit)
     return bool(0 <= array.min() <= array.max() < limit)
+
+
+def by_channel(array: Array) -> Array:
+    """[rows, ..., channels] -> [tokens, channels]"""
+    return array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
+
+
+def without_padding(signature: Signature, arrays: Arrays) -> Arrays:
+    """With zeros in the float inputs wherever the signature's mask has them."""
+    cleared = dict(arrays)
+    for spec in signature.inputs if signature.mask else ():
+        if (
+            spec.dtype == "float32"
+            and spec.role is Role.VALUES
+            and spec.shape[1:2] == (signature.axes[0].name,)
+        ):
+            array = arrays[spec.name]
+            cleared[spec.name] = np.where(
+                np.expand_dims(arrays[signature.mask or ""], tuple(range(2, array.ndim))) != 0, array, 0
+            )
+    return cleared
 
 
 def pad(signature: Signature, inputs: Arrays, lengths: Lengths, specs: tuple[TensorSpec, ...] = ()) -> Arrays:

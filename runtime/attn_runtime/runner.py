@@ -43,7 +43,8 @@ class Runner:
             raise AttnError(f"got {threads} threads; expected 1 to {MAX_THREADS}.")
         self.bundle, self.variant, self.threads, self._preprocess = bundle, variant, threads, preprocess
         self.signature, self.task = bundle.manifest.signature, bundle.manifest.task
-        self.runtime = runtimes.choose(variant.runtimes, runtime)
+        allowed = (*variant.runtimes, runtimes.TFLITE_MICRO) if variant.suits_micro else variant.runtimes
+        self.runtime = runtimes.choose(allowed, runtime)
         runtimes.require_release(self.runtime, variant.oldest.get(self.runtime))
         available = system.available_memory()
         if variant.memory_bytes > available:  # tflite-runtime would crash instead of saying so
@@ -188,7 +189,7 @@ class Runner:
     def _invoke(self, graph: Lengths, arrays: Arrays, alone: bool) -> Arrays:
         signature, grids, used = self.signature, self.variant.quantization, graph
         if grids:
-            arrays = arrays | {"x": ranges.quantize(arrays, *grids["x"])}
+            arrays = ranges.quantize(signature, self.variant, arrays)
         if self._resizes and signature.mask and not arrays[signature.mask][:, -1].any():
             # The caller's own padding is not computed either. Its results are zeros.
             used = (int(np.flatnonzero(arrays[signature.mask].any(0)).max(initial=0)) + 1,)

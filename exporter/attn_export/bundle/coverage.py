@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attn_export.formats.model_file import ModelFile
-from attn_export.quantize.integer_layer import IntegerLayer
+from attn_export.integer.graph import IntegerPlan
 from attn_export.quantize.plan import Plan
 
 if TYPE_CHECKING:
@@ -35,11 +35,11 @@ class Coverage:
     leftovers: tuple[Leftover, ...]  # the largest first
 
 
-def coverage_of(survey: Survey, plan: Plan | IntegerLayer, model: ModelFile) -> Coverage:
+def coverage_of(survey: Survey, plan: Plan | IntegerPlan, model: ModelFile) -> Coverage:
     types, sizes = model.site_types(), model.site_bytes()
     integers = {name for name, kind in types.items() if kind.startswith("int")}
     byte_share = sum(sizes[name] for name in integers) / model.bytes
-    if isinstance(plan, IntegerLayer):
+    if isinstance(plan, IntegerPlan):
         return Coverage(byte_share, 1.0, ())
     work = sum(cost.multiply_adds for cost in survey.costs) or 1
     by_reason: dict[str, list[tuple[float, float, str]]] = defaultdict(list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,23 +13,32 @@ from typing import TYPE_CHECKING
 from attn_export.bundle.provenance import Origin, has_source
 from attn_export.options import Options
 from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES
-from attn_runtime.bundle.manifest import CHECKER_FILE, MANIFEST_FILE, REPORT_FILE, TOKENIZER_FILE
+from attn_runtime.bundle.manifest import CHECKER_FILE, HEADER_FILE, MANIFEST_FILE, REPORT_FILE, TOKENIZER_FILE
 from attn_runtime.errors import AttnError
 
 if TYPE_CHECKING:
     from attn_export.model.original import Original
 
 WORKSPACE = ".attn-export-partial-"
-_REPORT_MARK = b'<p class="note">Exported by attn-export '
+_MARKS = {
+    REPORT_FILE: b'<p class="note">Exported by attn-export ',
+    HEADER_FILE: b"/* An integer-only model for TFLite Micro, written by attn-export ",
+}
 _NOT_THE_USERS = (WORKSPACE, "lost+found")  # an empty file system has the second
 
 
-def is_our_report(path: Path) -> bool:
-    return path.is_file() and _REPORT_MARK in path.read_bytes()
+def is_ours(path: Path, kind: str) -> bool:
+    """Whether `report` or `header` wrote it. `kind` is that file's usual name."""
+    return path.is_file() and _MARKS[kind] in path.read_bytes()
+
+
+def require_ours(path: Path, kind: str) -> None:
+    if os.path.lexists(path) and not is_ours(path, kind):
+        raise AttnError(f"{path} was not written by attn-export, so it is kept. Move it first.")
 
 
 def our_files(folder: Path) -> set[str]:
-    """The files in a folder that an export or `report` wrote. Any other is the user's."""
+    """The files in a folder that an export, `report` or `header` wrote. Any other is the user's."""
     try:
         with (folder / MANIFEST_FILE).open("rb") as file:
             listed = set(json.loads(file.read(MAX_MANIFEST_BYTES))["files"])
@@ -36,8 +46,7 @@ def our_files(folder: Path) -> set[str]:
         return set()
     if CHECKER_FILE not in listed:
         return set()
-    if is_our_report(folder / REPORT_FILE):
-        listed.add(REPORT_FILE)
+    listed |= {name for name in _MARKS if is_ours(folder / name, name)}
     return {path.name for path in folder.iterdir()} & {MANIFEST_FILE, *listed}
 
 

@@ -12,10 +12,11 @@ from attn_export.bundle.provenance import Origin
 from attn_export.bundle.result import ExportResult, ModelResult
 from attn_export.data.cases import cases_of, for_every_graph
 from attn_export.data.split import MADE_UP, Split
+from attn_export.firmware.needs import Firmware
+from attn_export.integer.graph import IntegerPlan
 from attn_export.model.original import Original
 from attn_export.options import Options
 from attn_export.planning.recipe import Recipe
-from attn_export.quantize.integer_layer import IntegerLayer
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
 from attn_runtime import __version__
@@ -30,11 +31,12 @@ class Candidate:
     """A model file, and how it did on the held-out samples."""
 
     recipe: Recipe
-    plan: Plan | IntegerLayer
+    plan: Plan | IntegerPlan
     content: bytes
     variant: Variant
     parity: Parity
     coverage: Coverage
+    firmware: Firmware | None
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,9 @@ class Draft:
                 one.variant.sites,
                 one.recipe.float_sites,
                 one.coverage,
+                one.variant.room,
+                one.plan.noisiest if isinstance(one.plan, IntegerPlan) else None,
+                one.firmware,
             )
             for one in files
         )

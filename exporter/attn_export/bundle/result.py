@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attn_export.bundle.coverage import Coverage, coverage_lines
+from attn_export.firmware.needs import Firmware, firmware_rows
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import CHECKER_FILE
 from attn_runtime.commands import display
@@ -27,6 +28,10 @@ class ModelResult:
     sites: dict[str, str]  # site -> the type of its weights, read back from the file
     float_sites: tuple[str, ...]  # kept in float to reach `min_snr`
     coverage: Coverage
+    # For an integer-only file:
+    room: float | None = None  # it passes on inputs this many times as far from their mean as the data
+    noisiest: str | None = None  # the layer or the input whose rounding costs most
+    firmware: Firmware | None = None  # of a TFLite file that passed
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class ParityError(AttnError):
         if "prove nothing" in failures:
             ways.append("check that the model has its trained weights")
         else:
+            if noisiest := result.models[0].noisiest:
+                failures += f". Most of the error is from {noisiest!r}"
             if any(model.name != "float32" for model in result.models):
                 ways.append("choose a wider precision")
             ways.append("lower --min-snr if you can accept this error")
@@ -92,6 +99,17 @@ def _model_text(model: ModelResult, origin: str) -> str:
         lines += [f"  {line}" for line in coverage_lines(model.coverage, " and ".join(kinds))]
     if model.float_sites:
         lines.append(f"  kept in float to reach the threshold: {', '.join(model.float_sites)}")
+    if model.room:
+        reach = (
+            f"{model.room:g} times as far from their mean as your data"
+            if model.room > 1
+            else "within your data's range only"
+        )
+        lines.append(f"  room in the ranges: for inputs {reach}")
+    if model.firmware:
+        lines += [f"  {label}: {text}" for label, text in firmware_rows(model.firmware)]
+        if model.firmware.is_measured:
+            lines.append("  checked on LiteRT, and on TFLite Micro's own kernels")
     return "\n".join(lines)
 
 
@@ -102,7 +120,15 @@ def result_text(result: ExportResult) -> str:
     if result.passed and result.holds_samples:
         lines.append("The bundle holds a few of your samples, as --keep-samples asks.")
     lines += [f"Note: {note}" for note in result.notes]
-    if result.passed:
+    firmware = result.models[0].firmware
+    if result.passed and firmware and not firmware.obstacles:
+        path = shlex.quote(str(result.bundle))
+        lines += [
+            f"\nWrote {result.bundle}. To get a C header for firmware, or to put it on a Pi:",
+            f"  attn-export header {path}",
+            f"  attn-export deploy {path} USER@HOST",
+        ]
+    elif result.passed:
         name = shlex.quote(result.bundle.name)
         extras = Bundle.open(result.bundle).manifest.task.preprocessor.packages
         packages = " ".join([runtimes.pip_arguments(result.models[0].runtimes[0]), *extras])

@@ -14,18 +14,19 @@ from attn_export.boards.guest import check_emulated
 from attn_export.bundle.coverage import coverage_of
 from attn_export.bundle.draft import Candidate, Draft
 from attn_export.bundle.stored_samples import levels_of, real_samples, stored_cases
+from attn_export.firmware.needs import firmware_of
 from attn_export.formats.memory import memory_bytes
 from attn_export.formats.reader import read_model, runtimes_for
+from attn_export.integer.graph import IntegerPlan
 from attn_export.planning.recipe import Recipe
 from attn_export.progress import Progress
-from attn_export.quantize.integer_layer import IntegerLayer
 from attn_export.quantize.plan import Plan
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle import vectors
 from attn_runtime.bundle.manifest import VECTORS_FILE, Variant
 from attn_runtime.device import child
 from attn_runtime.errors import AttnError
-from attn_runtime.interpreters.runtimes import ONNXRUNTIME
+from attn_runtime.interpreters.runtimes import ONNXRUNTIME, TFLITE_MICRO
 from attn_runtime.verify.parity import Case, Parity
 
 
@@ -46,12 +47,14 @@ def _scratch_bundle(draft: Draft, variant: Variant, content: bytes, packed: byte
 
 
 def replay(
-    mode: str, draft: Draft, variant: Variant, content: bytes, cases: Sequence[Case]
+    mode: str, draft: Draft, variant: Variant, content: bytes, cases: Sequence[Case], *runtime: str
 ) -> tuple[Parity, list[Arrays]]:
     """The parity on these cases and, if `mode` is "record", this computer's answers."""
     with _scratch_bundle(draft, variant, content, vectors.pack(vectors_of(cases))) as folder:
         file = folder / VECTORS_FILE
-        process = child.run_module("attn_runtime.verify.replay", mode, str(folder), variant.name, str(file))
+        process = child.run_module(
+            "attn_runtime.verify.replay", mode, str(folder), variant.name, str(file), *runtime
+        )
         if process.returncode == -signal.SIGKILL:
             raise MemoryError
         if process.returncode > 0:
@@ -62,7 +65,7 @@ def replay(
     return Parity.from_dict(json.loads(process.stdout.splitlines()[-1])), answers
 
 
-def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerLayer, content: bytes) -> Candidate:
+def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerPlan, content: bytes) -> Candidate:
     file = f"model.{draft.options.format}"
     model = read_model(content, file)
     allowed = runtimes_for(model)
@@ -81,13 +84,24 @@ def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerLayer, content: byt
         recipe=asdict(recipe),
         sites=model.site_types(),
         quantization=model.integer_interface(),
+        integer_types={one.name: one.dtype for one in model.inputs if one.scales and one.dtype != "int8"},
         multiply_adds=sum(cost.multiply_adds for cost in draft.survey.costs),
         oldest={ONNXRUNTIME: "1.17"} if "com.microsoft.MatMulNBits" in model.kinds() else {},
         coverage=asdict(coverage),
         levels=levels_of(draft) if recipe.half_arithmetic else {},
     )
+    if isinstance(plan, IntegerPlan):
+        variant = replace(variant, bounds=plan.bounds, room=plan.room)
     parity, _ = replay("gate", draft, variant, content, draft.cases)
-    return Candidate(recipe, plan, content, replace(variant, parity=asdict(parity)), parity, coverage)
+    firmware = None
+    if isinstance(plan, IntegerPlan) and model.format == "tflite" and parity.passed:
+        firmware = firmware_of(model, content)
+        variant = replace(variant, suits_micro=not firmware.obstacles)
+        if firmware.is_measured:
+            on_micro, _ = replay("gate", draft, variant, content, draft.cases, TFLITE_MICRO)
+            parity = replace(parity, failures=tuple(f"on TFLite Micro, {one}" for one in on_micro.failures))
+    variant = replace(variant, parity=asdict(parity))
+    return Candidate(recipe, plan, content, variant, parity, coverage, firmware)
 
 
 def _failure_on_pi5(draft: Draft, one: Candidate) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from attn_export.boards.systems import SYSTEMS
 from attn_export.bundle.result import sites_text, size_text
+from attn_export.firmware.needs import Firmware, firmware_of, firmware_rows
 from attn_export.formats.memory import memory_bytes
 from attn_export.formats.model_file import Trap, Value
 from attn_export.formats.reader import read_model, runtimes_for, traps_in
@@ -32,6 +33,7 @@ class Inspection:
     sites: dict[str, str]
     # The main graph's `operators`, `taken` and `left` on this computer's LiteRT; or an `error`.
     xnnpack: dict[str, Any]
+    firmware: Firmware | None  # of a TFLite file
     memory_bytes: int
     traps: list[Trap]
     systems: dict[str, list[str]]  # Raspberry Pi OS -> its interpreters that can run the file
@@ -69,6 +71,7 @@ def inspect(path: str | os.PathLike[str], *, variant: str | None = None) -> Insp
         ],
         sites=model.site_types(),
         xnnpack=_delegation(file) if model.format == "tflite" else {},
+        firmware=firmware_of(model, content) if model.format == "tflite" else None,
         memory_bytes=recorded_memory or memory_bytes(model),
         traps=traps_in(model),
         systems={one.title: [name for name in usable if name in one.runtimes] for one in SYSTEMS.values()},
@@ -108,6 +111,7 @@ def inspection_text(found: Inspection) -> str:
         ("weights", found.sites and sites_text(found.sites)),
         ("XNNPACK", found.xnnpack and _xnnpack_text(found.xnnpack)),
         ("memory", f"about {size_text(found.memory_bytes)}, plus Python and the interpreter"),
+        *(firmware_rows(found.firmware) if found.firmware else ()),
         *(("expects", f"{key}: {value}") for key, value in found.preprocessing.items()),
     ]
     operators = [list(row.values()) for row in found.operators]

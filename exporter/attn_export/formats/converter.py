@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from attn_export.quantize.integer_layer import IntegerLayer
+from attn_export.integer.graph import IntegerPlan
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
 
 
-def convert(format: str, survey: Survey, plan: Plan | IntegerLayer, half_arithmetic: bool = False) -> bytes:
-    if isinstance(plan, IntegerLayer):
-        return bytes(import_module(f"{__package__}.{format}.integer").write(plan, survey.original.signature))
+def convert(format: str, survey: Survey, plan: Plan | IntegerPlan, half_arithmetic: bool = False) -> bytes:
+    if isinstance(plan, IntegerPlan):
+        return bytes(
+            import_module(f"{__package__}.{format}.integer").write(plan.graph, survey.original.signature)
+        )
     return bytes(import_module(f"{__package__}.{format}.writer").convert(survey, plan, half_arithmetic))

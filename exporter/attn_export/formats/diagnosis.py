@@ -14,10 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.formats.converter import convert
+from attn_export.integer.graph import IntegerPlan
 from attn_export.model.original import Tensor, Tensors
 from attn_export.model.patches import recorded_calls, walk
 from attn_export.model.tracing import LayerError, record
-from attn_export.quantize.integer_layer import IntegerLayer
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
 from attn_runtime.bundle.signature import Signature, TensorSpec
@@ -27,14 +27,14 @@ _LOCATION = re.compile(r"\S+:\d+:\d+: error: |\[ONNXRuntimeError\] : \d+ : ")
 
 
 @contextmanager
-def naming_the_layer(format: str, survey: Survey, plan: Plan | IntegerLayer) -> Iterator[None]:
+def naming_the_layer(format: str, survey: Survey, plan: Plan | IntegerPlan) -> Iterator[None]:
     """Add the layer at fault to an error. If a second try at the file works, the error stays as it is."""
     try:
         yield
     except LayerError:
         raise
     except AttnError as error:
-        if isinstance(plan, IntegerLayer) or (cause := _failure(format, survey, plan)) is None:
+        if isinstance(plan, IntegerPlan) or (cause := _failure(format, survey, plan)) is None:
             raise
         raise AttnError(
             f"{_culprit(format, survey, plan)} cannot be exported as {format}: {cause.rstrip('. ')}. "

@@ -27,7 +27,7 @@ def memory_bytes(model: ModelFile, tokenizer: str | None = None, is_free: bool =
     """For one call at the longest length, or one stream with a full cache."""
     text = tokenizer or ""
     reading = len(text.encode()) * (_UNIGRAM if '"Unigram"' in text else _OTHER_TOKENIZERS)
-    live, weights = max(map(_peak_live_bytes, model.graphs)), list(map(_weights, model.graphs))
+    live, weights = max(map(peak_live_bytes, model.graphs)), list(map(_weights, model.graphs))
     if model.format == "tflite":  # a static file has its shortest graph loaded too
         loaded = 2 if model.signatures[1:] and not is_free else 1
         return model.bytes + loaded * max(map(sum, weights)) + live + reading
@@ -35,7 +35,7 @@ def memory_bytes(model: ModelFile, tokenizer: str | None = None, is_free: bool =
     return max(_ONNX_COPIES * model.bytes + expanded, model.bytes + expanded + live + reading)
 
 
-def _peak_live_bytes(graph: tuple[Operator, ...]) -> int:
+def peak_live_bytes(graph: tuple[Operator, ...]) -> int:
     last_read = {value: step for step, operator in enumerate(graph) for value in operator.inputs}
     live: set[Value] = set()
     size = peak = 0

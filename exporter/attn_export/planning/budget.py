@@ -12,15 +12,12 @@ from itertools import accumulate
 from attn_export.data.cases import cases_of, decoder_prefixes
 from attn_export.data.samples import in_batches
 from attn_export.planning.diagnostics import with_rounded
-from attn_export.planning.integer import plan_layer
 from attn_export.planning.planner import EXACT_PASSES, make_plan
 from attn_export.planning.recipe import CAREFUL_PRICE, Recipe
 from attn_export.progress import Progress
-from attn_export.quantize.integer_layer import IntegerLayer
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
-from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.verify.parity import Case, compare
 
@@ -31,14 +28,10 @@ RANKING_WORK, MIN_RANKING_SAMPLES = 2e12, 3  # multiply-adds; about a minute's
 
 def attempts(
     survey: Survey, draft: Plan, recipe: Recipe, tuning: Sequence[Arrays], progress: Progress
-) -> Iterator[tuple[Recipe, Plan | IntegerLayer]]:
+) -> Iterator[tuple[Recipe, Plan]]:
     """The recipe as asked for, then ever more careful ones. Stop reading at the first that passes."""
     original = survey.original
     progress.say(f"Planning {recipe.name}")
-    if recipe.precision == "integer-only":
-        padded = [inputs.pad(original.signature, one, original.signature.graphs[-1]) for one in tuning]
-        yield recipe, plan_layer(draft, original.root.causal, recipe, padded)
-        return
 
     @cache
     def cases(count: int) -> list[Case]:

@@ -13,6 +13,7 @@ from attn_export.data.dataset import Data
 from attn_export.data.samples import batches_of
 from attn_export.data.split import Split, split
 from attn_export.data.synthetic import synthetic_samples
+from attn_export.integer.samples import MIN_SAMPLES, Samples
 from attn_export.model.original import Original
 from attn_export.model.patches import observed
 from attn_export.options import Options
@@ -25,6 +26,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.generation import Generation
 from attn_runtime.bundle.task import Text
 from attn_runtime.bundle.transcription import Transcription
+from attn_runtime.errors import AttnError
 
 OWN_TOKENS, PASSAGE_TOKENS, OWN_CLIPS = 2048, 128, 6
 
@@ -33,6 +35,7 @@ OWN_TOKENS, PASSAGE_TOKENS, OWN_CLIPS = 2048, 128, 6
 class Calibration:
     seen: Mapping[str, Moments]
     split: Split
+    samples: Samples | None = None  # for an integer-only file
 
 
 def observe(survey: Survey, samples: Iterable[Arrays], seed: int) -> dict[str, Moments]:
@@ -62,7 +65,23 @@ def _own_samples(original: Original, seed: int) -> list[Arrays]:
     return [inputs.validate(signature, {spec.name: row.astype(spec.dtype)})[0] for row in ids]
 
 
+def _kept_samples(original: Original, data: Data | None, seed: int, progress: Progress) -> Calibration:
+    """An integer-only file is planned on the samples themselves."""
+    kept = Samples(original.signature, np.random.default_rng(seed))
+    _, divided = split(
+        data, original, seed, lambda samples: kept.add(progress.over(samples, "Reading the data"))
+    )
+    if divided.calibration < MIN_SAMPLES:
+        raise AttnError(
+            f"the data leaves {divided.calibration} samples to calibrate on; --integer-only needs at least "
+            f"{MIN_SAMPLES}, as it fixes every range from them. Give a few hundred."
+        )
+    return Calibration({}, divided, kept)
+
+
 def calibrate(survey: Survey, data: Data | None, options: Options, progress: Progress) -> Calibration:
+    if options.is_integer_only:
+        return _kept_samples(survey.original, data, options.seed, progress)
     wanted = options.is_quantized and any(site.is_observed for site in survey.sites)
 
     def use(samples: Iterable[Arrays]) -> dict[str, Moments]:

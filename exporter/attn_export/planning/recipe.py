@@ -24,6 +24,7 @@ class Recipe:
     # The sites that get a wider type than `precision`, to reach the threshold.
     int8_sites: tuple[str, ...] = ()
     float_sites: tuple[str, ...] = ()
+    activations: int | None = None  # the one width of an integer-only file's tensors, if the user chose it
 
     @property
     def is_quantized(self) -> bool:
@@ -52,6 +53,7 @@ def candidates_for(options: Options, is_one_layer: bool, generates: bool = False
         limit_pairs=is_onnx and options.target != "pi5",
         symmetric=is_onnx,
         time_price=price if precision == "int8" else 0,
+        activations=options.activations,
     )
     half = replace(plain, name="int8-half", half_arithmetic=True)
     candidates = [plain] if is_onnx else [half, plain] if options.target == "pi5" else [plain, half]

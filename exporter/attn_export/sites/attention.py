@@ -163,7 +163,7 @@ class AttentionSite(Site):
         """Give rows that attend to nothing what Keras gives them, since later layers may read them."""
         batch, heads, keys, depth = value.shape
         queries = context.shape[1]
-        sees = call.mask.sees_any_key(queries, keys)
+        sees = dialect.sees_any_key(call.mask, queries, keys)
         if call.real_queries is not None:
             real = tf.reshape(call.real_queries, [-1, 1, queries, 1])
             sees = real if sees is None else sees * real

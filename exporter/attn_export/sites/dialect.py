@@ -97,6 +97,9 @@ class Dialect:
         """[batch, heads, depth]: what a query gets that weighs all keys equally."""
         return tf.reduce_mean(value, 2)
 
+    def sees_any_key(self, mask: scores.Mask, queries: int, keys: int) -> Tensor | None:
+        return mask.sees_any_key(queries, keys)
+
     def recur(
         self, step: Step, by_step: Sequence[Tensor], start: Sequence[Tensor], weights: int
     ) -> tuple[Tensor, Sequence[Tensor]]:

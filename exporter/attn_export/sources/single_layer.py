@@ -57,7 +57,7 @@ def from_weights(
     def forward(inputs: Tensors) -> Tensors:
         return _named(signature, layer(inputs["x"], mask=inputs.get("mask")))
 
-    masks = [flag[2:].replace("-", " ") for flag in options.layer_flags if flag != "--integer-only"]
+    masks = [flag[2:].replace("-", " ") for flag in options.layer_flags]
     description = ", ".join([f"{weights.heads} heads", f"width {weights.output.outputs}", *masks])
     return Original("self-attention", description, layer, forward, signature, is_one_layer=True)
 
@@ -110,7 +110,7 @@ def _signature(weights: Attention, options: Options, data: Data | None, length: 
     outputs = [TensorSpec("output", "float32", (BATCH, SEQ, weights.output.outputs))]
     if options.padding_mask:
         inputs.append(TensorSpec("mask", "int32", (BATCH, SEQ), limit=2, default=1, role=Role.MASK))
-    if options.attention_weights and options.precision != "integer-only":
+    if options.attention_weights and not options.is_integer_only:
         outputs.append(
             TensorSpec("attention_weights", "float32", (BATCH, weights.heads, SEQ, SEQ), role=Role.ATTENTION)
         )

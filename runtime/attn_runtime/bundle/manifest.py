@@ -31,7 +31,7 @@ VECTORS_FILE = "vectors.npz"
 CHECKER_FILE = "check.pyz"
 TOKENIZER_FILE = "tokenizer.json"
 DIAGNOSTICS_FILE = "diagnostics.npz"
-REPORT_FILE = "report.html"
+REPORT_FILE, HEADER_FILE = "report.html", "model.h"
 
 PREPROCESSORS = {kind.kind: kind for kind in (Preprocessor, Text, Prompts, Images, Audio, Speech)}
 TASKS = {kind.kind: kind for kind in (Task, Embedding, Classification, Answering, Generation, Transcription)}
@@ -67,7 +67,12 @@ class Variant:
     memory_bytes: int
     recipe: dict[str, Any]
     sites: dict[str, str]  # site -> how its weights are stored, read back from the file
-    quantization: dict[str, tuple[float, int]] = field(default_factory=dict)  # int8 I/O: scale, zero
+    quantization: dict[str, tuple[float, int]] = field(default_factory=dict)  # integer I/O: scale, zero
+    integer_types: dict[str, str] = field(default_factory=dict)  # of the inputs, where that is not int8
+    # For a whole integer-only model: input -> the lowest and the highest value of each channel that it covers.
+    bounds: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
+    room: float | None = None  # its ranges hold inputs this many times as far from their mean as the data
+    suits_micro: bool = False
     parity: dict[str, Any] = field(default_factory=dict)
     site_snr: dict[str, float] = field(default_factory=dict)
     multiply_adds: int = 0  # of one call of the longest graph; 0 if unknown

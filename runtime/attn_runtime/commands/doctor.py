@@ -110,7 +110,7 @@ def diagnose(here: Device | None = None) -> Diagnosis:
     here = here or system.describe()
     numpy = _version("numpy")
     notes = []
-    if all(missing_wheel(runtime, here) for runtime in runtimes.MODULES):
+    if all(missing_wheel(runtime, here) for runtime in (LITERT, TFLITE_RUNTIME, ONNXRUNTIME)):
         notes.append(
             "No interpreter has a wheel for this system. Install 64-bit Raspberry Pi OS (on a Pi 3, Zero 2 "
             "or later), or 32-bit Bookworm (on a Pi 2)."

@@ -24,6 +24,7 @@ from attn_runtime.interpreters.tflite_graph import TFLiteGraph
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
 # Each loaded step packs the weights. Two, for chunks and for single positions, stay whatever their size.
 MIN_STEP_GRAPHS, STEP_GRAPH_BYTES = 2, 64 << 20
+MICRO_BYTES = 4 << 20  # of arena, beyond twice the file's own memory
 
 Source = Union[bytes, tuple[Bundle, str]]  # a model file, or its place in a bundle
 
@@ -192,10 +193,43 @@ class _Onnx(Interpreter):
         return self._sessions[threads]
 
 
+class _Micro(Interpreter):
+    """It knows tensors only by their order, which in our files is the signature's."""
+
+    def __init__(self, runtime: str, source: Source, threads: int) -> None:
+        super().__init__(runtime, source, threads)
+        assert not isinstance(source, bytes), "only a bundle says what the tensors are called"
+        bundle, file = source
+        self._signature, arena = (
+            bundle.manifest.signature,
+            2 * bundle.manifest.variants[0].memory_bytes + MICRO_BYTES,
+        )
+        with self._loading():
+            self._graph = self._module.runtime.Interpreter.from_bytes(bundle.read(file), arena_size=arena)
+
+    def prepare(self, graph: str, threads: int) -> None:
+        pass
+
+    def __call__(self, graph: str, inputs: Arrays, threads: int | None = None) -> Arrays:
+        return self._lock.run(self._call, inputs)
+
+    def _call(self, inputs: Arrays) -> Arrays:
+        for index, spec in enumerate(self._signature.inputs):
+            self._graph.set_input(inputs[spec.name], index)
+        self._graph.invoke()
+        return {
+            spec.name: self._graph.get_output(index) for index, spec in enumerate(self._signature.outputs)
+        }
+
+    def step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
+        raise AssertionError("no file for TFLite Micro streams")
+
+
 def open_interpreter(runtime: str, source: Source, threads: int) -> Interpreter:
     if runtime == runtimes.TFLITE_RUNTIME and not np.__version__.startswith("1."):
         raise AttnError(
             f"tflite-runtime needs numpy 1.x and found {np.__version__}. Run `pip install 'numpy<2'`."
         )
-    kind = _Onnx if runtime == runtimes.ONNXRUNTIME else _TFLite
-    return kind(runtime, source, threads)
+    kind: Any = {runtimes.ONNXRUNTIME: _Onnx, runtimes.TFLITE_MICRO: _Micro}.get(runtime, _TFLite)
+    interpreter: Interpreter = kind(runtime, source, threads)
+    return interpreter

@@ -1,4 +1,4 @@
-"""The three interpreters: their names, and which of them to use here."""
+"""The interpreters: their names, and which of them to use here."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from attn_runtime.bundle.signature import Signature
 from attn_runtime.errors import AttnError
 
 LITERT, TFLITE_RUNTIME, ONNXRUNTIME = "ai-edge-litert", "tflite-runtime", "onnxruntime"
+TFLITE_MICRO = "tflite-micro"  # a microcontroller's kernels, built for a computer: only to check files on
 MODULES = {
     LITERT: "ai_edge_litert.interpreter",
     TFLITE_RUNTIME: "tflite_runtime.interpreter",
     ONNXRUNTIME: "onnxruntime",
+    TFLITE_MICRO: "tflite_micro",
 }
 FOR_FORMAT = {"tflite": (LITERT, TFLITE_RUNTIME), "onnx": (ONNXRUNTIME,)}
 
@@ -42,7 +44,7 @@ def choose(allowed: Sequence[str], wanted: str | None) -> str:
         raise AttnError(
             f"this model would be wrong, or would not load, on {wanted}. Use {' or '.join(allowed)}."
         )
-    candidates = [wanted] if wanted else allowed
+    candidates = [wanted] if wanted else [one for one in allowed if one != TFLITE_MICRO]
     for runtime in candidates:
         if is_installed(runtime):
             return runtime

@@ -44,7 +44,8 @@ def compare_model(
     """`compare`, with the threshold and the arithmetic of the model's file."""
     variant = model.variant
     is_half = variant.recipe["half_arithmetic"]
-    return compare(judged_signature(model), model.task, pairs, variant.min_snr, allowances, is_half)
+    steps = {name: scale for name, (scale, _) in variant.quantization.items()}
+    return compare(judged_signature(model), model.task, pairs, variant.min_snr, allowances, is_half, steps)
 
 
 def compare_stored(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from attn_runtime.bundle.signature import Lengths, Role, Signature, TensorSpec
 
 MAX_DB = 200.0  # stands for "identical", since JSON has no infinity
 FEW_CHANNELS = 4
+FEW_STEPS, MAX_FLOOR = 32, 1 / 64
 STREAMED = "stream/"  # before an output's name: as a stream gives it
 
 
@@ -85,16 +87,19 @@ def align(
     return Aligned(wanted, got, real, heads)
 
 
-def as_logarithms(pair: Aligned, role: Role, min_snr: float, is_half: bool) -> Aligned:
-    """A classifier that is certain gives 0 and 1 whatever its error, which only logarithms still show."""
+def as_logarithms(pair: Aligned, role: Role, min_snr: float, is_half: bool, step: float) -> Aligned:
+    """A classifier that is certain gives 0 and 1 whatever its error, which only logarithms still show.
+
+    An integer output has a `step`, and cannot tell probabilities of a few steps apart.
+    """
     sides, real = [pair.wanted, pair.got], pair.real
-    floor: Array | float = 1e-4 if is_half else 1e-30
+    floor: Any = max(1e-4 if is_half else 1e-30, min(FEW_STEPS * step, MAX_FLOOR))
     if role is Role.SIGMOID:  # as two classes
         sides = [np.concatenate([side, 1 - side], -1) for side in sides]
         real = np.broadcast_to(real, pair.got.shape).take(np.arange(sides[0].shape[-1]), -1, mode="wrap")
         # Near 1 float32 has steps of about 1e-7, and those alone must not miss the threshold.
         coarse = 1e-2 if is_half else min(1e-7 * 10 ** (min_snr / 20), 1e-2)
-        floor = np.repeat([floor, coarse], pair.got.shape[-1])
+        floor = np.repeat([floor, max(floor, coarse)], pair.got.shape[-1])
     wanted, got = (np.where(real, np.log(np.maximum(side, floor)), 0) for side in sides)
     return Aligned(wanted, got, real, None)
 

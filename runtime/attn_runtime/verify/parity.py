@@ -193,11 +193,12 @@ def compare(
     min_snr: float,
     allowances: Mapping[str, float] | None = None,
     is_half: bool = False,
+    steps: Mapping[str, float] | None = None,
 ) -> Parity:
     """Hold each case's actual outputs to every rule, leaving padding out. Checking nothing is a failure.
 
     `allowances` lowers thresholds by so many dB, under the keys of `Parity.margins`. `is_half` says that
-    the file may compute in fp16, where small probabilities vanish.
+    the file may compute in fp16, where small probabilities vanish. `steps` has those of integer outputs.
     """
     tallies = {spec.name: Tally(spec, _boundary(task, spec)) for spec in signature.outputs}
     logarithms = {
@@ -214,7 +215,8 @@ def compare(
                 pair = align(signature, tally.spec, case.inputs, case.expected, actual)
                 tally.add(graph, pair)
                 if name in logarithms:
-                    logarithms[name].add(graph, as_logarithms(pair, tally.spec.role, min_snr, is_half))
+                    step = (steps or {}).get(name, 0)
+                    logarithms[name].add(graph, as_logarithms(pair, tally.spec.role, min_snr, is_half, step))
             except ValueError as problem:
                 failures.append(f"{name} {problem}")
                 del tallies[name]

@@ -1,7 +1,9 @@
-"""Child process of the exporter: `MODE BUNDLE VARIANT VECTORS` prints the parity on those vectors.
+"""Child process of the exporter: `MODE BUNDLE VARIANT VECTORS [RUNTIME]` prints the parity on those vectors.
 
 `gate` applies the export's rules. `record` applies `check`'s, and adds this host's answers to the file.
 """
+
+from __future__ import annotations
 
 import json
 import sys
@@ -17,8 +19,9 @@ from attn_runtime.verify.measures import counterpart, thin
 from attn_runtime.verify.parity import Case
 
 
-def _main(mode: str, bundle: str, variant: str, file: str) -> None:
-    model, recorded = load(bundle, variant=variant, threads=1), vectors.unpack(Path(file).read_bytes())
+def _main(mode: str, bundle: str, variant: str, file: str, runtime: str | None = None) -> None:
+    model = load(bundle, variant=variant, runtime=runtime, threads=1)
+    recorded = vectors.unpack(Path(file).read_bytes())
     cases = list(map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL]))
     actual = (answers(model, case.inputs, case.expected) for case in cases)
     if mode == "gate":

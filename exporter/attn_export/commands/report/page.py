@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from attn_export.bundle.destination import is_our_report
+from attn_export.bundle.destination import require_ours
 from attn_export.commands.report import figures, speed
 from attn_export.options import CustomObjects
 from attn_runtime import inputs
@@ -20,7 +20,6 @@ from attn_runtime.bundle import vectors
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import DIAGNOSTICS_FILE, REPORT_FILE, Manifest
 from attn_runtime.commands import display
-from attn_runtime.errors import AttnError
 from attn_runtime.model import Model
 from attn_runtime.verify.device_check import check_model
 from attn_runtime.verify.measures import decibels, energy
@@ -38,8 +37,7 @@ def write_report(
 ) -> Path:
     """Write report.html into the bundle. `benches` are files of `bench --json` output from devices."""
     opened = Bundle.open(bundle)
-    if os.path.lexists(opened.path / REPORT_FILE) and not is_our_report(opened.path / REPORT_FILE):
-        raise AttnError(f"{opened.path / REPORT_FILE} is not a report of ours, so it is kept. Move it first.")
+    require_ours(opened.path / REPORT_FILE, REPORT_FILE)
     manifest, variant = opened.manifest, opened.manifest.variants[0]
     elsewhere = [speed.timed_elsewhere(opened, file) for file in benches]
     elsewhere += [row for row in speed.timed_by_deploy(opened) if row not in elsewhere]

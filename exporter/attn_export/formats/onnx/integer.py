@@ -1,101 +1,172 @@
-"""The integer layer as an ONNX file. Inside it tensors are uint8, which has the faster kernels."""
+"""An integer-only graph as an ONNX file in QDQ form, which runtimes and NPU compilers turn into integer kernels.
+
+Inside it 8-bit tensors are uint8, which has the faster kernels in onnxruntime.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from attn_export.formats.onnx.graph import OPSET, Graph, Value, declared, int8_weights, serialize
+from attn_export.formats.onnx.graph import MICROSOFT, Graph, Value, declared, int8_weights, serialize
 from attn_export.formats.onnx.reader import QUANTIZATION_KEY
-from attn_export.quantize.integer_layer import COARSE, Grid, IntegerLayer, attention, integer_bias
+from attn_export.integer.graph import MOVES, Grid, IntegerGraph, Node
 from attn_export.quantize.plan import Stored
-from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import Signature
 
-
-class _Tensor(NamedTuple):
-    value: Value
-    grid: Grid
+_PLAIN = {"add": "Add", "sub": "Sub", "mul": "Mul", "masked": "Mul", "sigmoid": "Sigmoid", "tanh": "Tanh"}
+_TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
-class _Operations:
-    def __init__(self, graph: Graph, grids: dict[str, Grid], rows: list[int], mask: Value | None) -> None:
-        self.graph, self.grids, self.rows, self.mask = graph, grids, rows, mask
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
 
-    def _level(self, level: int) -> Value:
-        return self.graph.constant(np.uint8(level + 128))
+    def _integers(self, values: Any, grid: Grid, site: str | None = None) -> Value:
+        integers = grid.integers(values)
+        return self.graph.constant(integers.view(np.uint8) ^ 128 if grid.bits == 8 else integers, site)
 
-    def _grid(self, grid: Grid) -> list[Value]:
-        return [self.graph.constant(np.float32(grid.scale)), self._level(grid.zero)]
+    def convert(self, kind: str, x: Value, grid: Grid) -> Value:
+        """Opset 17 has these two operators for 8 bits only."""
+        zero = self._integers(np.zeros(()), grid)
+        name = f"{MICROSOFT}.{kind}" if grid.bits == 16 else kind
+        return self.graph.node(name, x, self.graph.constant(np.float32(grid.scale)), zero)
 
-    def _operand(self, x: _Tensor) -> list[Value]:
-        return [x.value, *self._grid(x.grid)]
-
-    def _emit(self, kind: str, inputs: list[Value], grid: Grid, **attributes: int) -> _Tensor:
-        return _Tensor(self.graph.node(kind, *inputs, *self._grid(grid), **attributes), grid)
-
-    def linear(self, x: _Tensor, kernel: Stored, bias: Array, name: str) -> _Tensor:
-        flat = x._replace(value=self.graph.reshape(x.value, [-1, len(kernel.values)]))
-        offsets = self.graph.constant(integer_bias(bias, x.grid, kernel))
-        y = self._emit(
-            "com.microsoft.QGemm",
-            [*self._operand(flat), *int8_weights(self.graph, kernel), offsets],
-            self.grids[name],
-        )
-        return y._replace(value=self.graph.reshape(y.value, [*self.rows, len(bias)]))
-
-    def rearrange(self, x: _Tensor, before: list[int], order: list[int], after: list[int]) -> _Tensor:
-        moved = self.graph.node("Transpose", self.graph.reshape(x.value, before), perm=order)
-        return x._replace(value=self.graph.reshape(moved, after))
-
-    def matmul(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
-        return self._emit("QLinearMatMul", [*self._operand(left), *self._operand(right)], self.grids[name])
-
-    def softmax(self, scores: _Tensor, fine: Grid) -> tuple[_Tensor, _Tensor]:
-        kind, operand = "com.microsoft.QLinearSoftmax", self._operand(scores)
-        lower, coarse = (self._emit(kind, operand, grid, axis=-1, opset=OPSET) for grid in (fine, COARSE))
-        return lower, coarse
-
-    def above_knee(self, coarse: _Tensor, grid: Grid) -> _Tensor:
-        return _Tensor(self.graph.node("Clip", coarse.value, self._level(grid.zero)), grid)
-
-    def add(self, left: _Tensor, right: _Tensor, name: str) -> _Tensor:
-        return self._emit(
-            "com.microsoft.QLinearAdd", [*self._operand(left), *self._operand(right)], self.grids[name]
-        )
-
-    def fill(self, x: _Tensor, keep: Array | list[int], level: int) -> _Tensor:
-        if isinstance(keep, list):
-            kept = self.graph.reshape(self.graph.node("Cast", self.mask, to=TensorProto.BOOL), keep)
-        else:
-            kept = self.graph.constant(keep)
-        return x._replace(value=self.graph.node("Where", kept, x.value, self._level(level)))
-
-
-def _shifted(graph: Graph, tensor: Value, by: int, to: int) -> Value:
-    wide = graph.node("Cast", tensor, to=TensorProto.INT32)
-    return graph.node("Cast", graph.node("Add", wide, graph.constant(np.int32(by))), to=to)
-
-
-def write(layer: IntegerLayer, signature: Signature) -> bytes:
-    batch, (length,) = signature.batch, signature.lengths
-    inputs, outputs = (
-        [
-            declared(
-                one.name,
-                "int8" if one.name in layer.grids else one.dtype,
-                signature.shape(one, batch, (length,)),
+    def _quantized(self, node: Node, y: Value) -> Value:
+        low, high = node.grid.span
+        if node.ceiling is not None and (low < 0 or high > node.ceiling):  # else the grid's own ends do it
+            y = self.graph.node(
+                "Clip", y, *(self.graph.constant(np.float32(end)) for end in (0, min(node.ceiling, high)))
             )
-            for one in side
+        return self.convert("QuantizeLinear", y, node.grid)
+
+    def _list(self, values: Any) -> Value:
+        return self.graph.constant(np.array(values, np.int64))
+
+    def _weights(self, node: Node) -> list[Value]:
+        graph, scales = self.graph, np.broadcast_to(node.scales, node.shape[-1])
+        kernel = np.rint(node.values / scales).astype(np.int8)
+        if node.kind == "linear":
+            stored, axis = int8_weights(graph, Stored(node.layer, kernel, scales.copy())), 1
+        else:  # as uint8, which cannot saturate
+            kernel = (
+                kernel.reshape(*node.option.size, -1, len(scales)).transpose(3, 2, 0, 1).view(np.uint8) ^ 128
+            )
+            zeros = np.full(len(scales), 128, np.uint8)
+            stored, axis = (
+                [graph.constant(kernel, node.layer), graph.constant(scales.copy()), graph.constant(zeros)],
+                0,
+            )
+        steps = np.float32(node.inputs[0].grid.scale) * scales
+        bias = graph.constant(np.rint(node.bias / steps).astype(np.int32)), graph.constant(steps)
+        return [
+            graph.node("DequantizeLinear", *stored, axis=axis),
+            graph.node("DequantizeLinear", *bias, axis=0),
         ]
-        for side in (signature.inputs, signature.outputs)
+
+    def _windowed(self, node: Node, x: Value) -> Value:
+        graph, window, source = self.graph, node.option, node.inputs[0]
+        settings = {
+            "kernel_shape": list(window.size),
+            "strides": list(window.strides),
+            "pads": np.transpose(window.margins(source.shape)).ravel().tolist(),
+        }
+        x = self.convert("DequantizeLinear", graph.node("Transpose", x, perm=_TO_CHANNELS_FIRST), source.grid)
+        if node.values is None:
+            y = graph.node("MaxPool" if node.kind == "max_pool" else "AveragePool", x, **settings)
+        else:
+            groups = source.shape[3] if node.kind == "depthwise" else 1
+            y = graph.node(
+                "Conv", x, *self._weights(node), group=groups, dilations=list(window.dilation), **settings
+            )
+        return graph.node("Transpose", self._quantized(node, y), perm=_TO_CHANNELS_LAST)
+
+    def _move(self, node: Node, x: Value) -> Value:
+        if node.kind == "slice":
+            starts, ends, steps = zip(
+                *((one.start, one[-1] + 1, one.step) for one in node.option), strict=True
+            )
+            return self.graph.node("Slice", x, *map(self._list, (starts, ends, range(len(steps)), steps)))
+        if node.kind == "transpose":
+            return self.graph.node("Transpose", x, perm=list(node.option))
+        return self.graph.reshape(x, node.shape)
+
+    def _in_float(self, node: Node, x: Value, *others: Value) -> Value:
+        make = self.graph.node
+        match node.kind:
+            case "linear":
+                return make("Gemm", x, *self._weights(node))
+            case "matmul":
+                return make("MatMul", x, *others)
+            case "mean":
+                return make("ReduceMean", x, axes=[1])
+            case "softmax":
+                return make("Softmax", x)
+            case "rsqrt":
+                return make("Reciprocal", make("Sqrt", x))
+            case "leaky_relu":
+                return make("LeakyRelu", x, alpha=float(node.option))
+            case "concat":
+                return make("Concat", x, *others, axis=node.option)
+            case "pad":
+                return make("Pad", x, self._list(np.transpose(node.option).ravel()))
+            case "requantize":
+                return x
+        return make(_PLAIN[node.kind], x, *others)
+
+    def emit(self, node: Node, inputs: list[Value]) -> Value:
+        graph, grids = self.graph, [one.grid for one in node.inputs]
+        if node.kind == "constant":
+            return self._integers(node.values, node.grid)
+        if node.kind == "gather":
+            return graph.node(
+                "Gather",
+                self._integers(node.values, node.grid, None if node.is_mask else node.layer),
+                *inputs,
+            )
+        if node.kind in MOVES:
+            return self._move(node, *inputs)
+        if node.kind in ("conv", "depthwise", "max_pool", "avg_pool"):
+            return self._windowed(node, *inputs)
+        if node.kind == "linear":
+            inputs = [graph.reshape(inputs[0], [-1, len(node.values)])]
+        elif node.kind == "matmul":
+            rank = len(node.inputs[1].shape)
+            inputs[1] = graph.node("Transpose", inputs[1], perm=[*range(rank - 2), rank - 1, rank - 2])
+        elif node.kind == "softmax":
+            grids = [grids[0]._replace(scale=grids[0].scale * node.option)]
+        floats = (self.convert("DequantizeLinear", x, grid) for x, grid in zip(inputs, grids, strict=True))
+        y = self._quantized(node, self._in_float(node, *floats))
+        return graph.reshape(y, node.shape) if node.kind == "linear" else y
+
+
+def write(integers: IntegerGraph, signature: Signature) -> bytes:
+    given, returned = (
+        {name: declared(name, node.grid.dtype, node.shape) for name, node in side.items()}
+        for side in (integers.inputs, integers.outputs)
     )
-    graph, mask = Graph(inputs=inputs), inputs[1] if signature.mask else None
-    x = _Tensor(_shifted(graph, inputs[0], 128, TensorProto.UINT8), layer.grids["x"])
-    operations = _Operations(graph, layer.grids, [batch, length], mask)
-    output = attention(operations, layer, x, batch, length, mask is not None)
-    graph.set_outputs([_shifted(graph, output.value, -128, TensorProto.INT8)], outputs)
-    metadata = {QUANTIZATION_KEY + name: "{!r} {}".format(*layer.grids[name]) for name in ("x", "output")}
-    return serialize(graph.graph, metadata)
+    graph = Graph(inputs=list(given.values()))
+    writer, values = _Writer(graph), {}
+
+    def with_sign(x: Value, grid: Grid, is_signed: bool) -> Value:
+        if grid.bits != 8:
+            return x
+        wide = graph.node("Cast", x, to=TensorProto.INT32)
+        moved = graph.node("Add", wide, graph.constant(np.int32(-128 if is_signed else 128)))
+        return graph.node("Cast", moved, to=TensorProto.INT8 if is_signed else TensorProto.UINT8)
+
+    for node in integers.nodes:
+        if node.kind in ("input", "ids"):
+            values[node] = with_sign(given[node.option], node.grid, False)
+        else:
+            values[node] = writer.emit(node, [values[one] for one in node.inputs])
+    outputs = [with_sign(values[node], node.grid, True) for node in integers.outputs.values()]
+    graph.set_outputs(outputs, list(returned.values()))
+    ends = {
+        name: node.grid for name, node in {**integers.inputs, **integers.outputs}.items() if not node.is_ids
+    }
+    return serialize(
+        graph.graph, {QUANTIZATION_KEY + name: f"{grid.scale!r} {grid.zero}" for name, grid in ends.items()}
+    )

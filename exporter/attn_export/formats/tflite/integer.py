@@ -1,125 +1,122 @@
-"""The integer layer as a TFLite file."""
+"""An integer-only graph as a TFLite file, in the operators that LiteRT, TFLite Micro and Vela all have."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from attn_export.formats.tflite.graph import Graph, serialize
-from attn_export.quantize.integer_layer import COARSE, Grid, IntegerLayer, attention, integer_bias
-from attn_export.quantize.plan import Stored
-from attn_runtime.arrays import Array
+from attn_export.integer.graph import PRODUCTS, IntegerGraph, Node
 from attn_runtime.bundle.signature import Signature
 
+# kind -> the operator, its versions for 8 and for 16 bits, and the type of its options
+_OPERATORS = {
+    "linear": ("FULLY_CONNECTED", 5, 7, "FullyConnected"),
+    "conv": ("CONV_2D", 3, 4, "Conv2D"),
+    "depthwise": ("DEPTHWISE_CONV_2D", 3, 5, "DepthwiseConv2D"),
+    "matmul": ("BATCH_MATMUL", 2, 3, "BatchMatMul"),
+    "gather": ("GATHER", 2, 2, "Gather"),
+    "add": ("ADD", 2, 3, "Add"),
+    "sub": ("SUB", 2, 5, "Sub"),
+    **dict.fromkeys(("mul", "masked"), ("MUL", 3, 4, "Mul")),
+    "mean": ("MEAN", 2, 3, "Reducer"),
+    "max_pool": ("MAX_POOL_2D", 2, 3, "Pool2D"),
+    "avg_pool": ("AVERAGE_POOL_2D", 2, 3, "Pool2D"),
+    "softmax": ("SOFTMAX", 2, 3, "Softmax"),
+    "sigmoid": ("LOGISTIC", 2, 3, ""),
+    "tanh": ("TANH", 2, 3, ""),
+    "rsqrt": ("RSQRT", 2, 3, ""),
+    "leaky_relu": ("LEAKY_RELU", 2, 2, "LeakyRelu"),
+    "requantize": ("QUANTIZE", 1, 2, ""),
+    "reshape": ("RESHAPE", 1, 1, ""),
+    "transpose": ("TRANSPOSE", 2, 5, ""),
+    "slice": ("STRIDED_SLICE", 2, 5, "StridedSlice"),
+    "concat": ("CONCATENATION", 2, 3, "Concatenation"),
+    "pad": ("PAD", 2, 3, ""),
+}
 
-class _Operations:
-    def __init__(self, graph: Graph, grids: dict[str, Grid], mask: int | None) -> None:
-        self.graph, self.grids, self.mask = graph, grids, mask
 
-    def _grid(self, tensor: int) -> Grid:
-        stored = self.graph.subgraph.tensors[tensor].quantization
-        return Grid(float(stored.scale[0]), int(stored.zeroPoint[0]))
-
-    def _emit(
-        self,
-        name: str,
-        version: int,
-        inputs: list[int],
-        shape: list[int],
-        grid: Grid,
-        options: str = "",
-        **fields: Any,
-    ) -> int:
-        return self.graph.operator(
-            name, version, inputs, self.graph.tensor(shape, "int8", *grid), options, **fields
+def _options(node: Node) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if node.ceiling is not None and node.kind != "requantize":
+        activations = schema.ActivationFunctionType
+        fields["fusedActivationFunction"] = (
+            activations.RELU if math.isinf(node.ceiling) else activations.RELU6
         )
-
-    def _levels(self, levels: Any, grid: Grid) -> int:
-        return self.graph.constant(np.asarray(levels, np.int8), scales=grid.scale, zero_point=grid.zero)
-
-    def _reshape(self, x: int, shape: list[int], grid: Grid | None = None) -> int:
-        return self._emit(
-            "RESHAPE", 1, [x, self.graph.constant(np.array(shape, np.int32))], shape, grid or self._grid(x)
-        )
-
-    def linear(self, x: int, kernel: Stored, bias: Array, name: str) -> int:
-        weights = self.graph.constant(kernel.values.T, kernel.site, kernel.scales)
-        # Always with a bias: without one, tflite-runtime 2.14 segfaults on ARM.
-        offsets = self.graph.constant(
-            integer_bias(bias, self._grid(x), kernel), scales=self._grid(x).scale * np.asarray(kernel.scales)
-        )
-        shape = [*self.graph.shape(x)[:-1], len(bias)]
-        return self._emit(
-            "FULLY_CONNECTED",
-            5,
-            [x, weights, offsets],
-            shape,
-            self.grids[name],
-            "FullyConnectedOptions",
-            keepNumDims=True,
-        )
-
-    def rearrange(self, x: int, before: list[int], order: list[int], after: list[int]) -> int:
-        inputs = [self._reshape(x, before), self.graph.constant(np.array(order, np.int32))]
-        return self._reshape(
-            self._emit("TRANSPOSE", 2, inputs, [before[axis] for axis in order], self._grid(x)), after
-        )
-
-    def matmul(self, left: int, right: int, name: str) -> int:
-        shape = [*self.graph.shape(left)[:-1], self.graph.shape(right)[-1]]
-        return self._emit("BATCH_MATMUL", 2, [left, right], shape, self.grids[name], "BatchMatMulOptions")
-
-    def softmax(self, scores: int, fine: Grid) -> tuple[int, int]:
-        shape = self.graph.shape(scores)
-        wide = self.graph.tensor(shape, "int16", 1 / 65536, -32768)
-        self.graph.operator("SOFTMAX", 2, [scores], wide, "SoftmaxOptions", beta=1.0)
-        # A second softmax is faster than a second QUANTIZE.
-        coarse = self._emit("SOFTMAX", 2, [scores], shape, COARSE, "SoftmaxOptions", beta=1.0)
-        return self._emit("QUANTIZE", 1, [wide], shape, fine), coarse
-
-    def above_knee(self, coarse: int, grid: Grid) -> int:
-        shape = self.graph.shape(coarse)
-        floored = self._emit("MAXIMUM", 2, [coarse, self._levels([grid.zero], COARSE)], shape, COARSE)
-        return self._reshape(floored, shape, grid)
-
-    def add(self, left: int, right: int, name: str) -> int:
-        return self._emit("ADD", 2, [left, right], self.graph.shape(left), self.grids[name], "AddOptions")
-
-    def fill(self, x: int, keep: Array | list[int], level: int) -> int:
-        # Clamping between two bounds is several times faster than SELECT_V2.
-        shape, grid = self.graph.shape(x), self._grid(x)
-        for name, open_end in (("MINIMUM", 127), ("MAXIMUM", -128)):
-            if level == open_end:
-                continue
-            if isinstance(keep, list):
-                assert self.mask is not None
-                inputs = [self._levels([level, open_end], grid), self.mask]
-                bound = self._reshape(
-                    self._emit("GATHER", 2, inputs, self.graph.shape(self.mask), grid, "GatherOptions"), keep
-                )
-            else:
-                bound = self._levels(np.where(keep, open_end, level), grid)
-            x = self._emit(name, 2, [x, bound], shape, grid)
-        return x
+    match node.kind, node.option:
+        case "conv" | "depthwise" | "max_pool" | "avg_pool" as kind, window:
+            fields |= {"padding": getattr(schema.Padding, window.padding)}
+            fields |= dict(zip(("strideH", "strideW"), window.strides, strict=True))
+            if kind not in PRODUCTS:
+                return fields | dict(zip(("filterHeight", "filterWidth"), window.size, strict=True))
+            fields |= dict(zip(("dilationHFactor", "dilationWFactor"), window.dilation, strict=True))
+            return fields | (
+                {"depthMultiplier": node.shape[3] // node.inputs[0].shape[3]} if kind == "depthwise" else {}
+            )
+        case "add" | "sub", _:
+            return fields | {"potScaleInt16": False}
+    name = {"linear": "keepNumDims", "matmul": "adjY", "mean": "keepDims"}.get(node.kind)
+    settings = {"softmax": "beta", "leaky_relu": "alpha", "concat": "axis"}.get(node.kind)
+    return fields | ({name: True} if name else {settings: node.option} if settings else {})
 
 
-def write(layer: IntegerLayer, signature: Signature) -> bytes:
+def _settings(node: Node) -> list[Any]:
+    """The operator's inputs that are lists of whole numbers."""
+    if node.kind == "slice":
+        return list(zip(*((one.start, one[-1] + 1, one.step) for one in node.option), strict=True))
+    return {"reshape": [node.shape], "transpose": [node.option], "pad": [node.option], "mean": [[1]]}.get(
+        node.kind, []
+    )
+
+
+def _weights(graph: Graph, node: Node) -> list[int]:
+    kernel = np.rint(node.values / node.scales).astype(np.int8)
+    if node.kind == "depthwise":
+        kernel = kernel.reshape(1, *node.option.size, -1)
+    else:
+        kernel = kernel.T.reshape(node.shape[-1], *(node.option.size if node.option else ()), -1)
+    weights = graph.constant(kernel, node.layer, node.scales)
+    graph.subgraph.tensors[weights].quantization.quantizedDimension = 3 * (node.kind == "depthwise")
+    # Always with a bias: without one, tflite-runtime 2.14 segfaults on ARM.
+    scales = node.inputs[0].grid.scale * node.scales.astype(np.float64)
+    return [
+        weights,
+        graph.constant(np.rint(node.bias / scales).astype(f"int{4 * node.grid.bits}"), scales=scales),
+    ]
+
+
+def _emit(graph: Graph, node: Node, inputs: list[int]) -> int:
+    grid = node.grid
+    if node.kind == "constant":
+        return graph.constant(grid.integers(node.values), scales=grid.scale, zero_point=grid.zero)
+    result = graph.tensor(node.shape, grid.dtype, None if node.is_ids else grid.scale, grid.zero)
+    if not node.inputs:
+        return result
+    if node.kind == "gather":
+        site = None if node.is_mask else node.layer
+        inputs = [graph.constant(grid.integers(node.values), site, grid.scale, zero_point=grid.zero), *inputs]
+    inputs += _weights(graph, node) if node.kind in PRODUCTS else []
+    inputs += [graph.constant(np.array(one, np.int32)) for one in _settings(node)]
+    name, narrow, wide, options = _OPERATORS[node.kind]
+    version = wide if node.inputs[0].grid.bits == 16 else narrow
+    return graph.operator(name, version, inputs, result, options and f"{options}Options", **_options(node))
+
+
+def write(integers: IntegerGraph, signature: Signature) -> bytes:
     subgraph = schema.SubGraphT(tensors=[], operators=[])
     model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[subgraph], buffers=[schema.BufferT()])
-    graph, batch, (length,) = Graph(model, subgraph), signature.batch, signature.lengths
-    named = {
-        "x": graph.tensor(signature.shape(signature.inputs[0], batch, (length,)), "int8", *layer.grids["x"])
-    }
-    if signature.mask:
-        named["mask"] = graph.tensor([batch, length], "int32")
-    output = attention(
-        _Operations(graph, layer.grids, named.get("mask")), layer, named["x"], batch, length, "mask" in named
+    graph, tensors = Graph(model, subgraph), {}
+    for node in integers.nodes:
+        tensors[node] = _emit(graph, node, [tensors[one] for one in node.inputs])
+    inputs, outputs = (
+        [schema.TensorMapT(name, tensors[node]) for name, node in side.items()]
+        for side in (integers.inputs, integers.outputs)
     )
-    subgraph.inputs, subgraph.outputs = list(named.values()), [output]
-    entries = [schema.TensorMapT(name, tensor) for name, tensor in (*named.items(), ("output", output))]
-    for entry in entries:
+    subgraph.inputs, subgraph.outputs = ([one.tensorIndex for one in side] for side in (inputs, outputs))
+    for entry in (*inputs, *outputs):
         subgraph.tensors[entry.tensorIndex].name = entry.name
-    model.signatureDefs = [schema.SignatureDefT(entries[:-1], entries[-1:], signature.graph_name((length,)))]
+    model.signatureDefs = [schema.SignatureDefT(inputs, outputs, signature.graph_name(signature.graphs[-1]))]
     return serialize(model)

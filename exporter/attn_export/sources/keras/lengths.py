@@ -65,7 +65,7 @@ def signature_of(model: Any, interface: Interface, options: Options, data: Data 
     def text_lengths(group: Group) -> tuple[int, ...]:
         longest = given[group[0]] or TEXT_LENGTHS[-1]
         steps = TEXT_LENGTHS if len(groups) == 1 else TEXT_LENGTHS[1:2]  # each combination is a graph
-        return (*(length for length in steps if length < longest), longest)
+        return (*(length for length in steps if length < longest and not options.is_integer_only), longest)
 
     holds_ids = {group: len(specs[group[0][0]].shape) == 2 for group in groups}
     wanted = {group: (text_lengths if holds_ids[group] else only_length)(group) for group in groups}

@@ -87,7 +87,7 @@ def _is_only_a_wrapper(model: Any, options: Options) -> bool:
     inner = _operations(model)
     if len(inner) != 1 or len(model.inputs) != 1 or not attention_layers.is_attention(inner[0]):
         return False
-    return isinstance(inner[0], SelfAttention) or bool(options.layer_flags)
+    return isinstance(inner[0], SelfAttention) or bool(options.layer_flags) or options.is_integer_only
 
 
 def _one_layer(model: Any, name: str, layer: Any, options: Options, data: Data | None) -> Original:

@@ -34,7 +34,8 @@ def text_signature(text_input: TextInput, options: Options, at: Callable[[Option
             f"--seq-len must end at {cut_at}, the output_sequence_length of {text_input.layer.name!r}."
         )
     longest = cut_at or TEXT_LENGTHS[-1]
-    wanted = options.lengths or (*(length for length in TEXT_LENGTHS if length < longest), longest)
+    shorter = () if options.is_integer_only else (length for length in TEXT_LENGTHS if length < longest)
+    wanted = options.lengths or (*shorter, longest)
     signature = at(replace(options, seq_len=wanted))
     if signature.pads and not (cut_at and any(spec.length_axes for spec in signature.outputs)):
         return signature

@@ -1,0 +1,1 @@
+"""What a TFLite file needs of a microcontroller, and of its NPU."""
