@@ -18,6 +18,7 @@ import pytest
 
 import attn_export
 import attn_runtime
+from attn_runtime.bundle.folder import Bundle
 from tests.reference import random_weights
 
 ROOT = Path(__file__).parent.parent
@@ -56,9 +57,11 @@ def contents(folder):
 
 def check_on_oldest_runtime(result):
     """Each bundle also has to pass on tflite-runtime 2.14 or onnxruntime 1.16, where those install."""
-    model = result.models[0]
-    lacks_an_operator = model.name in ("int4", "integer-only") and model.runtimes == ("ai-edge-litert",)
-    if OLD_PYTHON.exists() and model.name != "int4" and not lacks_an_operator:
+    variant = Bundle.open(result.bundle).manifest.variants[0]
+    has_16_bits = variant.name == "integer-only" and (
+        variant.oldest or variant.runtimes == ("ai-edge-litert",)
+    )
+    if OLD_PYTHON.exists() and variant.name != "int4" and not has_16_bits:
         process = run(OLD_PYTHON, result.bundle / "check.pyz")
         assert process.returncode == 0, process.stdout + process.stderr
 

@@ -6,8 +6,10 @@ from keras import layers
 import attn_runtime
 from attn_export import ParityError
 from attn_export.formats.reader import read_model
+from attn_export.formats.tflite import integer as tflite_integer
 from attn_export.integer import lowering
 from attn_export.integer.evaluation import results
+from attn_export.integer.graph import Grid, IntegerGraph, Node
 from attn_export.integer.planner import Planner
 from attn_export.integer.samples import Samples
 from attn_export.integer.tracing import integer_graph
@@ -17,6 +19,7 @@ from attn_export.progress import Progress
 from attn_export.sites.survey import take_survey
 from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
+from attn_runtime.bundle.signature import Signature
 from tests.integer_models import MODELS, STEPS, block, built, normalised
 from tests.reference import attention, normal, random_weights, snr
 
@@ -153,3 +156,19 @@ def test_samples_are_kept_in_flat_memory_with_the_extremes():
     samples = Samples(open_source(model, Options(), None).signature, np.random.default_rng(0))
     samples.add({"x": row[None]} for row in x)
     assert (len(samples.kept["x"]), samples.extremes["x"].max(), samples.spread("x")[2][2]) == (512, 50, 50)
+
+
+def test_litert_does_not_overwrite_a_tensor_through_its_reshape():
+    from ai_edge_litert.interpreter import Interpreter
+
+    def node(kind, *inputs, shape=(1, 8)):
+        return Node(kind, inputs, shape, grid=Grid(1.0, 0, 16))
+
+    x = node("input")
+    doubled = node("add", x, x)
+    shared = node("add", doubled, x)  # in the memory of `doubled`
+    first = node("add", node("reshape", shared, shape=(1, 1, 8)), x, shape=(1, 1, 8))
+    graph = IntegerGraph({"x": x}, {"y": node("sub", first, shared, shape=(1, 1, 8))})
+    content = tflite_integer.write(graph, Signature((), (), 1))
+    values = np.arange(8, dtype=np.int16)[None]
+    assert (Interpreter(model_content=content).get_signature_runner()(x=values)["y"] == values).all()

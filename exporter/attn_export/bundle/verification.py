@@ -29,6 +29,8 @@ from attn_runtime.errors import AttnError
 from attn_runtime.interpreters.runtimes import ONNXRUNTIME, TFLITE_MICRO
 from attn_runtime.verify.parity import Case, Parity
 
+_NEED_1_17 = {"com.microsoft.MatMulNBits", "com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"}
+
 
 def vectors_of(cases: Sequence[Case]) -> dict[str, list[Arrays]]:
     return {
@@ -86,7 +88,7 @@ def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerPlan, content: byte
         quantization=model.integer_interface(),
         integer_types={one.name: one.dtype for one in model.inputs if one.scales and one.dtype != "int8"},
         multiply_adds=sum(cost.multiply_adds for cost in draft.survey.costs),
-        oldest={ONNXRUNTIME: "1.17"} if "com.microsoft.MatMulNBits" in model.kinds() else {},
+        oldest={ONNXRUNTIME: "1.17"} if _NEED_1_17 & set(model.kinds()) else {},
         coverage=asdict(coverage),
         levels=levels_of(draft) if recipe.half_arithmetic else {},
     )

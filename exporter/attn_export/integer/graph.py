@@ -126,6 +126,7 @@ class IntegerGraph:
         for node in self.nodes:
             moved = node.reading(*(new[one] for one in node.inputs))
             new[node] = rule(node, moved) or moved
+            claim(new[node], node.layer)
         inputs, outputs = (
             {name: new[one] for name, one in side.items()} for side in (self.inputs, self.outputs)
         )
@@ -138,6 +139,16 @@ class IntegerPlan:
     room: float | None  # it passes on inputs this many times as far from the data's mean; None if none can be
     bounds: dict[str, tuple[list[float], list[float]]]  # of each input's channels, for the runtime to hold to
     noisiest: str  # the layer or the input whose rounding costs most
+    snr_db: float  # simulated, of what changes from sample to sample
+
+
+def claim(result: Node, layer: str) -> None:
+    """Give a layer the nodes behind `result` that have none yet."""
+    fresh = [result] if layer else []
+    for node in fresh:
+        if not node.layer:
+            object.__setattr__(node, "layer", layer)
+            fresh += node.inputs
 
 
 def in_order(results: Iterable[Node]) -> list[Node]:

@@ -17,7 +17,7 @@ MAX_JOINED = 10  # inputs of TFLite Micro's CONCATENATION
 
 
 def _node(kind: str, inputs: Sequence[Node], shape: Sequence[int], option: Any = None, **more: Any) -> Node:
-    return Node(kind, tuple(inputs), tuple(map(int, shape)), option, layer=inputs[0].layer, **more)
+    return Node(kind, tuple(inputs), tuple(map(int, shape)), option, **more)
 
 
 def constant(values: Any) -> Node:
@@ -64,7 +64,7 @@ def _move(kind: str, x: Node, shape: Sequence[int], option: Any = None) -> Node:
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    x = x.inputs[0] if x.kind == "reshape" else x
+    x = x.inputs[0] if x.kind == "reshape" and x.shape != tuple(shape) else x
     if x.kind == "constant":
         return constant(x.values.reshape(shape))
     return x if x.shape == tuple(shape) else _move("reshape", x, shape)
@@ -136,7 +136,7 @@ def binary(kind: str, left: Node, right: Node) -> Node:
     if kind == "mul" and (left.is_mask or right.is_mask):
         kind, (left, right) = "masked", (left, right) if right.is_mask else (right, left)
     made = _node(kind, [left, right], [shape[axis] for axis in kept])
-    return reshape(replace(made, layer=left.layer or right.layer), shape)
+    return reshape(made, shape)
 
 
 def relu(x: Node, ceiling: float = math.inf) -> Node:

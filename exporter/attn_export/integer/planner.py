@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -33,15 +34,14 @@ from attn_export.progress import Progress
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Role
-from attn_runtime.verify.measures import energy
-from attn_runtime.verify.parity import Case, compare
+from attn_runtime.verify.measures import decibels, energy
 
 # Values of all tensors together: in one batch, to find the sensitivities on, and to fit the weights on.
 BATCH_VALUES, PROFILED_VALUES, FITTED_VALUES = 16 << 20, 64 << 20, 128 << 20
 MIN_SAMPLES = 8
 # How much clipping counts on inputs unlike the data. A layer's int8 input has no steps to spare for them.
 UNLIKE_SHARE, LAYER_UNLIKE_SHARE = 0.1, 0.002
-ROOMS = (1.25, 1.5, 2.0, 3.0)
+ROOMS, ROOM_SAMPLES = (1.25, 1.5, 2.0, 3.0), 128
 _PRICES = np.geomspace(
     1 / 300, 3, 9
 )  # of the error, as a share of the cycles for the least error there can be
@@ -61,6 +61,7 @@ class _Trial(NamedTuple):
     style: Style
     graph: IntegerGraph
     noisiest: str
+    snr_db: float
 
 
 class Planner:
@@ -161,7 +162,7 @@ class Planner:
         options = [cheapest(graph, errors, unit * price, narrow) for price in _PRICES]
         return min(options, key=lambda widths: _score(goal, error(widths), graph, widths))
 
-    def _trial(self, style: Style, goal: Goal, limit_pairs: bool) -> _Trial:
+    def _trial(self, style: Style, goal: Goal) -> _Trial:
         if style not in self._profiled:
             self._profiled[style] = self._profile(style)
         graph, profiles = self._profiled[style]
@@ -179,16 +180,15 @@ class Planner:
             if node.kind == "input" and (widths[node] == 16 or not self.original.is_one_layer)
         }
         placed, moved = on_grids(graph, profiles, widths, grids)
-        done = with_rounded_weights(placed, moved, self._first(FITTED_VALUES), limit_pairs)
+        done = with_rounded_weights(placed, moved, self._first(FITTED_VALUES))
         feed, exact, variations = self._reference
         found = self._judged(results(done, feed, simulate))
         error = sum(energy(found[name] - exact[name]) / len(exact[name]) / variations[name] for name in exact)
         by_layer: Counter[str] = Counter()
         for node, own in by_node.items():
             by_layer[node.layer] += own
-        return _Trial(
-            _score(goal, error + 1e-12, graph, widths), style, done, max(by_layer, key=by_layer.__getitem__)
-        )
+        noisiest = max(by_layer, key=by_layer.__getitem__)
+        return _Trial(_score(goal, error + 1e-12, graph, widths), style, done, noisiest, decibels(1, error))
 
     def _styles(self, goal: Goal) -> Iterator[str]:
         kinds = {node.kind for node in self.graph.nodes}
@@ -208,27 +208,25 @@ class Planner:
         ):
             yield "two_part_weights"
 
-    def _room(self, graph: IntegerGraph, min_snr: float) -> float:
-        original, room = self.original, 1.0
-        typical = self._rows(self._reference[0], 0, 64)
-        steps = {name: node.grid.scale for name, node in graph.outputs.items()}
-        for factor in ROOMS:
-            feed = self.domain.louder(typical, factor)
-            exact, found = (
-                {name: np.reshape(one, (-1, *one.shape[2:])) for name, one in side.items()}
-                for side in (results(self.graph, feed), results(graph, feed, simulate))
-            )
-            if not compare(
-                original.signature, original.task, [(Case(feed, exact), found)], min_snr, {}, steps=steps
-            ).passed:
-                break
-            room = factor
-        return room
+    def _snr(self, graph: IntegerGraph, feed: Arrays) -> float:
+        """Of what changes from sample to sample, in a finished graph's worst output."""
+        exact, found = self._judged(results(self.graph, feed)), self._judged(results(graph, feed, simulate))
+        return min(
+            decibels(energy(one - np.mean(one, 0)), energy(found[name] - one)) for name, one in exact.items()
+        )
 
-    def plan(self, goal: Goal, min_snr: float, limit_pairs: bool) -> IntegerPlan:
-        best = self._trial(Style(), goal, limit_pairs)
+    def _room(self, graph: IntegerGraph, min_snr: float) -> float:
+        typical = self._rows(self._reference[0], 0, ROOM_SAMPLES)
+        least = min(min_snr, self._snr(graph, typical) - 3)
+        fitting = takewhile(
+            lambda factor: self._snr(graph, self.domain.louder(typical, factor)) >= least, ROOMS
+        )
+        return max(fitting, default=1.0)
+
+    def plan(self, goal: Goal, min_snr: float) -> IntegerPlan:
+        best = self._trial(Style(), goal)
         for name in self.progress.over(list(self._styles(goal)), "Trying other forms"):
-            other = self._trial(replace(best.style, **{name: True}), goal, limit_pairs)
+            other = self._trial(replace(best.style, **{name: True}), goal)
             best = min(best, other, key=lambda one: one.score)
         room = self._room(best.graph, min_snr) if self.domain.open else None
         graph, profiles = self._profiled[best.style]
@@ -239,7 +237,7 @@ class Planner:
             for name in (*self.domain.open, *self.domain.limits)
             if not self.original.is_one_layer
         }
-        return IntegerPlan(best.graph, room, bounds, best.noisiest)
+        return IntegerPlan(best.graph, room, bounds, best.noisiest, best.snr_db)
 
 
 def _score(goal: Goal, error: float, graph: IntegerGraph, widths: Widths) -> float:

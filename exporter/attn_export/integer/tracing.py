@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,7 +13,7 @@ import tensorflow as tf
 
 from attn_export.decompositions.registry import DECOMPOSITIONS, decomposed
 from attn_export.integer import operations as ops
-from attn_export.integer.graph import IntegerGraph, Node
+from attn_export.integer.graph import IntegerGraph, Node, claim
 from attn_export.integer.operators import Lookup, Unsupported, as_node, dilated_convolution, translated
 from attn_export.model import scores
 from attn_export.model.dataflow import SHAPES
@@ -113,7 +112,6 @@ class _Reader:
         self.recording, self.dialect = recording, dialect
         self.values: dict[str, Any] = {}
         self.curves: dict[str, Curves] = {}
-        self.owners: dict[Node, str] = {}
         for outer, inner in recording.graph.captures:
             dtypes = [one.get_attr("dtype") for one in inner.consumers() if "dtype" in one.node_def.attr]
             if outer.dtype != tf.resource:
@@ -139,11 +137,9 @@ class _Reader:
         if gelu := self._gelu(operation):
             results = [gelu]
         self.values |= {tensor.name: one for tensor, one in zip(operation.outputs, results, strict=False)}
-        fresh = [one for one in results if isinstance(one, Node)]
-        for node in fresh:
-            if node not in self.owners:
-                self.owners[node] = path
-                fresh += node.inputs
+        for result in results:
+            if isinstance(result, Node):
+                claim(result, path)
 
     def _results(self, operation: Any, inputs: list[Any]) -> list[Any]:
         kind, outputs = operation.type, operation.outputs
@@ -159,6 +155,8 @@ class _Reader:
             return inputs
         if kind == "XlaCustomCall":
             return [self.dialect.makers[int(operation.get_attr("target_name"))](*map(as_node, inputs))]
+        if any(one.dtype in (tf.variant, tf.resource) for one in outputs) or kind.endswith("While"):
+            raise Unsupported("a loop or a table")
         varying = [one for one in inputs if not _is_constant(one)]
         if not varying and not operation.op_def.is_stateful:
             return list(_run(operation, inputs))
@@ -228,9 +226,4 @@ def integer_graph(survey: Survey, plan: Plan) -> IntegerGraph:
             raise AttnError(
                 f"output {spec.name!r} is {spec.dtype}; --integer-only expects scores or values in float32. Return those, or export with --int8."
             )
-    graph = IntegerGraph(inputs, {name: as_node(value) for name, value in outputs.items()})
-    return graph.rewritten(
-        lambda old, new: (
-            replace(new, layer=reader.owners[old]) if old.inputs and old in reader.owners else new
-        )
-    )
+    return IntegerGraph(inputs, {name: as_node(value) for name, value in outputs.items()})

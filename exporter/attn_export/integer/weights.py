@@ -13,9 +13,7 @@ from attn_export.integer.graph import PRODUCTS, IntegerGraph, Node
 from attn_export.integer.sensitivity import MAX_HESSIAN, Profile
 from attn_export.model.original import Tensor
 from attn_export.quantize.rounding import (
-    MAX_PAIR_SUM,
     column_scales,
-    largest_pair_sums,
     round_nearest,
     round_with_feedback,
 )
@@ -45,21 +43,18 @@ def weight_error(node: Node, profile: Profile, shares_scale: bool) -> float:
     return float(np.sum(profile.column_gains * (scales.max() if shares_scale else scales) ** 2)) / 12 / 2
 
 
-def _scales(node: Node, kernel: Array, shares_scale: bool, limit_pairs: bool) -> Array:
+def _scales(node: Node, kernel: Array, shares_scale: bool) -> Array:
     scales = column_scales(kernel, 8)
-    if limit_pairs:
-        scales = np.maximum(scales, largest_pair_sums(kernel) / np.float32(MAX_PAIR_SUM - 1))
     # A column of next to nothing would have steps in which its bias does not fit.
     scales = np.maximum(scales, np.abs(node.bias) / node.inputs[0].grid.scale / MAX_BIAS)
     scales = np.maximum(scales, scales.max() * 2.0**-12).astype(np.float32)
     return scales.max(keepdims=True) if shares_scale else scales
 
 
-def _rounded(node: Node, profile: Profile, exact: Tensor, given: Tensor, limit_pairs: bool) -> Node:
+def _rounded(node: Node, profile: Profile, exact: Tensor, given: Tensor) -> Node:
     kernel, shares_scale = node.values, profile.shares_scale
-    limit_pairs = limit_pairs and node.kind == "linear"
     if node.kind == "depthwise" or len(kernel) > MAX_HESSIAN or np.ptp(kernel) == 0:
-        scales = _scales(node, kernel, shares_scale, limit_pairs)
+        scales = _scales(node, kernel, shares_scale)
         return replace(node, values=round_nearest(kernel, scales, 8) * scales, scales=scales)
     samples = max(MAX_ROWS * node.shape[-1] // node.size, 1)
     exact, given = (rows_of(node, one[:samples]).reshape(-1, len(kernel)) for one in (exact, given))
@@ -73,21 +68,19 @@ def _rounded(node: Node, profile: Profile, exact: Tensor, given: Tensor, limit_p
     hessian = moments.second / np.trace(moments.second)
     if np.any(profile.hessian):
         hessian = 0.3 * hessian + profile.hessian / np.trace(profile.hessian)
-    scales = _scales(node, kernel, shares_scale, limit_pairs)
-    rounded = round_with_feedback(kernel, scales, hessian, 8, limit_pairs) * scales.astype(np.float64)
+    scales = _scales(node, kernel, shares_scale)
+    rounded = round_with_feedback(kernel, scales, hessian, 8) * scales.astype(np.float64)
     bias = node.bias + exact.mean(0, np.float64) @ node.values - mean @ rounded
     return replace(node, values=rounded, bias=bias, scales=scales)
 
 
-def with_rounded_weights(
-    graph: IntegerGraph, profiles: Mapping[Node, Profile], feed: Arrays, limit_pairs: bool
-) -> IntegerGraph:
+def with_rounded_weights(graph: IntegerGraph, profiles: Mapping[Node, Profile], feed: Arrays) -> IntegerGraph:
     rounded: dict[Node, Node] = {}
 
     def step(node: Node, *pairs: Tensor) -> tuple[Tensor, Tensor]:
         exact, given = zip(*pairs, strict=True) if node.inputs else (pairs, pairs)
         if node.kind in PRODUCTS:
-            rounded[node] = _rounded(node, profiles[node], exact[0], given[0], limit_pairs)
+            rounded[node] = _rounded(node, profiles[node], exact[0], given[0])
         return compute(node, *exact), simulate(rounded.get(node, node), *given)
 
     for _ in evaluate(graph, feed, step):

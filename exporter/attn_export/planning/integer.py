@@ -15,6 +15,7 @@ from attn_export.sites.survey import Survey
 
 # A tenth more cycles must save 1.7 dB, and a tenth more memory 1.2 dB.
 BALANCED, CAREFUL, WIDEST = Goal(4, 3), Goal(0.2, 0.1), Goal(0.1, 0, suits_npu=False)
+SPARE_DB = 6.0  # a plan that saves time and memory must have this much accuracy to spare
 
 
 def _goals(recipe: Recipe, is_one_layer: bool) -> list[Goal]:
@@ -31,4 +32,7 @@ def attempts(
     progress.say("Planning integer-only")
     planner = Planner(survey.original, integer_graph(survey, draft), samples, progress)
     for goal in _goals(recipe, survey.original.is_one_layer):
-        yield recipe, planner.plan(goal, recipe.min_snr, recipe.limit_pairs)
+        plan = planner.plan(goal, recipe.min_snr)
+        # The gate would pass a poor forecast of raw values, as their mean is most of the signal.
+        if goal != BALANCED or plan.snr_db >= recipe.min_snr + SPARE_DB:
+            yield recipe, plan

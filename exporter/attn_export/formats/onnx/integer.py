@@ -23,6 +23,7 @@ _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._softmaxes: dict[Node, Value] = {}  # in float
 
     def _integers(self, values: Any, grid: Grid, site: str | None = None) -> Value:
         integers = grid.integers(values)
@@ -48,8 +49,10 @@ class _Writer:
     def _weights(self, node: Node) -> list[Value]:
         graph, scales = self.graph, np.broadcast_to(node.scales, node.shape[-1])
         kernel = np.rint(node.values / scales).astype(np.int8)
-        if node.kind == "linear":
+        if node.kind == "linear" and node.grid.bits == 8:
             stored, axis = int8_weights(graph, Stored(node.layer, kernel, scales.copy())), 1
+        elif node.kind == "linear":  # transposed, or onnxruntime would round its 16-bit input to 8 bits
+            stored, axis = [graph.constant(kernel.T.copy(), node.layer), graph.constant(scales.copy())], 0
         else:  # as uint8, which cannot saturate
             kernel = (
                 kernel.reshape(*node.option.size, -1, len(scales)).transpose(3, 2, 0, 1).view(np.uint8) ^ 128
@@ -97,7 +100,7 @@ class _Writer:
         make = self.graph.node
         match node.kind:
             case "linear":
-                return make("Gemm", x, *self._weights(node))
+                return make("Gemm", x, *self._weights(node), transB=int(node.grid.bits == 16))
             case "matmul":
                 return make("MatMul", x, *others)
             case "mean":
@@ -126,6 +129,8 @@ class _Writer:
                 self._integers(node.values, node.grid, None if node.is_mask else node.layer),
                 *inputs,
             )
+        if node.kind == "requantize" and node.inputs[0] in self._softmaxes:  # it needs no 16 bits in between
+            return self._quantized(node, self._softmaxes[node.inputs[0]])
         if node.kind in MOVES:
             return self._move(node, *inputs)
         if node.kind in ("conv", "depthwise", "max_pool", "avg_pool"):
@@ -138,7 +143,10 @@ class _Writer:
         elif node.kind == "softmax":
             grids = [grids[0]._replace(scale=grids[0].scale * node.option)]
         floats = (self.convert("DequantizeLinear", x, grid) for x, grid in zip(inputs, grids, strict=True))
-        y = self._quantized(node, self._in_float(node, *floats))
+        exact = self._in_float(node, *floats)
+        if node.kind == "softmax" and node.grid.bits == 16:
+            self._softmaxes[node] = exact
+        y = self._quantized(node, exact)
         return graph.reshape(y, node.shape) if node.kind == "linear" else y
 
 

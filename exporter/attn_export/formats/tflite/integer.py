@@ -37,6 +37,7 @@ _OPERATORS = {
     "concat": ("CONCATENATION", 2, 3, "Concatenation"),
     "pad": ("PAD", 2, 3, ""),
 }
+_IN_PLACE = ("add", "sub", "mul", "masked", "softmax", "reshape")
 
 
 def _options(node: Node) -> dict[str, Any]:
@@ -105,12 +106,22 @@ def _emit(graph: Graph, node: Node, inputs: list[int]) -> int:
     return graph.operator(name, version, inputs, result, options and f"{options}Options", **_options(node))
 
 
+def _would_be_overwritten(integers: IntegerGraph, node: Node) -> bool:
+    """LiteRT lets a RESHAPE share its input's memory, and may then compute in place though others read that."""
+    reader, *others = integers.readers[node] or [None]
+    is_in_place = reader is not None and not others and reader.kind in _IN_PLACE
+    return node.kind == "reshape" and is_in_place and len(integers.readers[node.inputs[0]]) > 1
+
+
 def write(integers: IntegerGraph, signature: Signature) -> bytes:
     subgraph = schema.SubGraphT(tensors=[], operators=[])
     model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[subgraph], buffers=[schema.BufferT()])
     graph, tensors = Graph(model, subgraph), {}
     for node in integers.nodes:
         tensors[node] = _emit(graph, node, [tensors[one] for one in node.inputs])
+        if _would_be_overwritten(integers, node):
+            copy = Node("slice", (node,), node.shape, tuple(map(range, node.shape)), grid=node.grid)
+            tensors[node] = _emit(graph, copy, [tensors[node]])
     inputs, outputs = (
         [schema.TensorMapT(name, tensors[node]) for name, node in side.items()]
         for side in (integers.inputs, integers.outputs)

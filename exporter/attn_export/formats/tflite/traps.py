@@ -72,6 +72,8 @@ def _operator_traps(operator: Operator) -> Iterator[Trap]:
             yield Trap(
                 CRASHES, _OLD, "int8 FULLY_CONNECTED with per-channel scales and no bias segfaults on ARM"
             )
+    elif kind == "QUANTIZE" and operator.types == "int8 -> int16":
+        yield Trap(REFUSED, _OLD, "QUANTIZE cannot widen int8 to int16")
     elif kind == "SLICE" and first and len(first.shape) > 5:
         yield Trap(REFUSED, _OLD, f"SLICE has {len(first.shape)} axes, and the limit is 5")
     elif kind == "EMBEDDING_LOOKUP" and per_channel:
