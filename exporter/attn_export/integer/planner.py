@@ -23,7 +23,7 @@ from attn_export.integer.graph import IntegerGraph, IntegerPlan, Node
 from attn_export.integer.grids import on_grids
 from attn_export.integer.lowering import Style, lowered
 from attn_export.integer.pruning import pruned
-from attn_export.integer.residual import centred, rotated
+from attn_export.integer.residual import centred
 from attn_export.integer.samples import Samples
 from attn_export.integer.sensitivity import Profile
 from attn_export.integer.simplify import simplified
@@ -74,7 +74,7 @@ class Planner:
             if node.kind == "attention"
         )
         self._random = np.random.default_rng(0)
-        graph = simplified(rotated(centred(simplified(pruned(simplified(graph))))))
+        graph = simplified(centred(simplified(pruned(simplified(graph)))))
         self.graph = centred_on_data(graph, self._first(FITTED_VALUES // 4))
         self.graph = balanced(self.graph, self._batches(self._reference[0]), self._objective)
         self._floors = norm_floors(self.graph, self._first(FITTED_VALUES // 4))
