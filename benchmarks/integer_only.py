@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,8 @@ from attn_export.firmware.needs import firmware_of
 from attn_export.formats.reader import read_model
 from attn_export.model.patches import overridden, replaced, walk
 from attn_runtime.arrays import Array
-from attn_runtime.console import captured
+from attn_runtime.console import InternalError, captured
+from attn_runtime.errors import AttnError
 from attn_runtime.verify.measures import decibels, energy
 from benchmarks.small_models import DEVELOPMENT, REPORTED, SmallModel
 from benchmarks.tables import Row
@@ -26,7 +27,7 @@ CALIBRATION, ARENA = 400, 8 << 20
 
 
 def _norm(layer: Any, x: Any) -> Any:
-    """Keras's own has a SQUARE, which the converter leaves in float. Its own rewrites make one of x * x too."""
+    """Keras's own has a SQUARE, which the converter leaves in float. It makes one of x * x too."""
     centred = x - tf.reduce_mean(x, -1, keepdims=True)
     variance = tf.reduce_mean(centred * (0.5 * centred), -1, keepdims=True) * 2
     return centred * tf.math.rsqrt(variance + layer.epsilon) * layer.gamma + layer.beta
@@ -110,24 +111,35 @@ def measured(content: bytes, x: Array, y: Array, expected: Array) -> Row:
     }
 
 
+def ours(model: Any, calibration: Array, bits: int | None) -> bytes:
+    out = BUILD / "integer-only"
+    attn_export.export(model, precision="integer-only", activations=bits, calibration=calibration, out=out)
+    return (out / "model.tflite").read_bytes()
+
+
+_FILES: dict[str, Callable[[Any, Array], bytes]] = {
+    "ours": partial(ours, bits=None),
+    "stock int8": partial(stock, bits=8),
+    "ours, 16 bits": partial(ours, bits=16),
+    "stock 16x8": partial(stock, bits=16),
+}
+
+
 def _rows(models: Mapping[str, SmallModel]) -> Iterator[Row]:
     for name, recipe in models.items():
         known, (x, y) = recipe.split()
         model, calibration = recipe.trained(*known), known[0][:CALIBRATION]
         expected = model.predict(x, verbose=0)
-        for file, bits in (("ours", None), ("stock int8", 8), ("ours, 16 bits", 16), ("stock 16x8", 16)):
-            start = time.perf_counter()
-            with captured(1, 2):
-                if file.startswith("ours"):
-                    options = {"precision": "integer-only", "activations": bits, "calibration": calibration}
-                    out = BUILD / "integer-only" / f"{name}-{bits}".replace(" ", "-")
-                    content = (
-                        attn_export.export(model, out=out, **options).bundle / "model.tflite"
-                    ).read_bytes()
-                else:
-                    content = stock(model, calibration, bits or 8)
+        for file, make in _FILES.items():
+            row, start = {"model": name, "file": file}, time.perf_counter()
+            try:
+                with captured(1, 2):
+                    content = make(model, calibration)
+            except (AttnError, InternalError) as error:
+                yield row | {"error": str(error.__cause__ or error)[:90]}
+                continue
             seconds = time.perf_counter() - start
-            yield {"model": name, "file": file, **measured(content, x, y, expected), "export s": seconds}
+            yield row | measured(content, x, y, expected) | {"export s": seconds}
 
 
 def integer_only() -> list[Row]:

@@ -77,7 +77,7 @@ def sea() -> Data:
 
 
 def keywords() -> Data:
-    """Asterisk's spoken 0 to 9 (Allison Smith), at random speeds, places and noise, as 48 x 20 log energies."""
+    """Asterisk's spoken 0 to 9 (Allison Smith), in random speed, place and noise: 48 x 20 log energies."""
     random, spectra = np.random.default_rng(0), []
     decode = ("ffmpeg", "-v", "error", "-f", "g722", "-i")
     words = [subprocess.check_output([*decode, PROMPTS / f"{n}.g722", "-f", "f32le", "-"]) for n in range(10)]

@@ -119,7 +119,17 @@ MODELS = {one.__name__: one for one in (vit, raw_readings, padded_text, convolut
 STEPS = {
     **{
         name: layers.Activation(name)
-        for name in "gelu selu softplus mish hard_sigmoid hard_silu relu6 softsign hard_tanh".split()
+        for name in [
+            "gelu",
+            "selu",
+            "softplus",
+            "mish",
+            "hard_sigmoid",
+            "hard_silu",
+            "relu6",
+            "softsign",
+            "hard_tanh",
+        ]
     },
     "tanh gelu": lambda x: ops.gelu(x, approximate=True),
     "prelu": lambda x: layers.PReLU(shared_axes=[1])(x),

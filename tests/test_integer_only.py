@@ -146,7 +146,7 @@ def test_a_single_layer_has_int8_input_and_output(export, format):
     model = attn_runtime.load(result.bundle)
     assert snr(attention(weights, 4, x)["output"], model.run(x)["output"]) > 22
     for factor in (10, 0.003):
-        with pytest.raises(AttnError, match="this integer-only model covers .* in steps of"):
+        with pytest.raises(AttnError, match=r"this integer-only model covers .* in steps of"):
             model.run(x * [[[1]], [[factor]]])
 
 

@@ -69,7 +69,8 @@ def export(
         require_scores_fit(chosen.batch or batch, chosen.heads or heads, chosen.lengths[-1])
     if chosen.is_integer_only and kind in ("folder", "hub") and layer is None:
         raise AttnError(
-            "--integer-only takes a Keras model, or one --layer of a checkpoint. Export a whole checkpoint with --int8."
+            "--integer-only takes a Keras model, or one --layer of a checkpoint. "
+            "Export a whole checkpoint with --int8."
         )
     if column and calibration is None:
         raise AttnError("--column names a column of the --calibration data, and none was given.")

@@ -94,7 +94,7 @@ class Draft:
             for one in files
         )
         limited = [
-            f"{model.file} runs only on {', '.join(model.runtimes)}; `attn-export inspect` says why."
+            f"On a Pi, {model.file} runs only on {', '.join(model.runtimes)}; `attn-export inspect` says why."
             for model in models
             if model.runtimes != runtimes.FOR_FORMAT[self.options.format]
         ]

@@ -13,13 +13,13 @@ from attn_runtime.errors import AttnError
 # The methods of its MicroMutableOpResolver, each after "Add".
 _METHODS = """Abs Add AddN ArgMax ArgMin AssignVariable AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs
     BroadcastTo CallOnce Cast Ceil Concatenation Conv2D Cos CumSum DepthToSpace DepthwiseConv2D Dequantize Div
-    DynamicUpdateSlice Elu EmbeddingLookup Equal Exp ExpandDims Fill Floor FloorDiv FloorMod FullyConnected Gather
-    GatherNd Greater GreaterEqual HardSwish If L2Normalization L2Pool2D LeakyRelu Less LessEqual Log LogSoftmax
-    LogicalAnd LogicalNot LogicalOr Logistic MaxPool2D Maximum Mean Minimum MirrorPad Mul Neg NotEqual Pack Pad
-    PadV2 Prelu Quantize ReadVariable ReduceAll ReduceMax ReduceMin Relu Relu6 Reshape ResizeBilinear
-    ResizeNearestNeighbor ReverseV2 Round Rsqrt SelectV2 Shape Sin Slice Softmax SpaceToBatchNd SpaceToDepth Split
-    SplitV Sqrt Square SquaredDifference Squeeze StridedSlice Sub Sum Svdf Tanh Transpose TransposeConv
-    UnidirectionalSequenceLSTM Unpack VarHandle While ZerosLike"""
+    DynamicUpdateSlice Elu EmbeddingLookup Equal Exp ExpandDims Fill Floor FloorDiv FloorMod FullyConnected
+    Gather GatherNd Greater GreaterEqual HardSwish If L2Normalization L2Pool2D LeakyRelu Less LessEqual Log
+    LogSoftmax LogicalAnd LogicalNot LogicalOr Logistic MaxPool2D Maximum Mean Minimum MirrorPad Mul Neg
+    NotEqual Pack Pad PadV2 Prelu Quantize ReadVariable ReduceAll ReduceMax ReduceMin Relu Relu6 Reshape
+    ResizeBilinear ResizeNearestNeighbor ReverseV2 Round Rsqrt SelectV2 Shape Sin Slice Softmax SpaceToBatchNd
+    SpaceToDepth Split SplitV Sqrt Square SquaredDifference Squeeze StridedSlice Sub Sum Svdf Tanh Transpose
+    TransposeConv UnidirectionalSequenceLSTM Unpack VarHandle While ZerosLike"""
 _BY_LETTERS = {name.upper(): f"Add{name}" for name in _METHODS.split()}
 _WITH_WEIGHTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "BATCH_MATMUL")
 # For an estimate that is never too small: bytes for the interpreter, each operator, and each weight's scale.
@@ -49,12 +49,9 @@ def obstacles(model: ModelFile) -> list[str]:
 def estimated_arena(model: ModelFile) -> int:
     kept = _BASE
     for operator in model.operators():
-        first, weights = operator.input(0), operator.input(1)
-        kept += (
-            _AN_OPERATOR + _A_SCALE * operator.outputs[0].shape[-1] * (operator.kind in _WITH_WEIGHTS)
-            if weights
-            else _AN_OPERATOR
-        )
+        first, kept = operator.input(0), kept + _AN_OPERATOR
+        if operator.kind in _WITH_WEIGHTS and operator.outputs[0].shape:
+            kept += _A_SCALE * (operator.outputs[0].shape[-1] or 1)
         if operator.kind == "SOFTMAX" and first and first.dtype == "int16":
             kept += 2 * _A_TABLE
     return kept + int(_SLACK * max(map(peak_live_bytes, model.graphs)))

@@ -62,7 +62,8 @@ def firmware_rows(found: Firmware) -> list[tuple[str, str]]:
     elif found.npu_left is not None:
         total, left = sum(found.operators.values()), found.npu_left
         taken = total - sum(left.values())
-        text = f"{taken} of {total} operators ({taken * 100 // total}%) on the NPU, in {found.npu_cycles:,} cycles by Vela's estimate"
+        text = f"{taken} of {total} operators ({taken * 100 // total}%) on the NPU"
+        text += f", in {found.npu_cycles:,} cycles by Vela's estimate"
         others = ", ".join(f"{count} {kind}" for kind, count in left.items())
         rows.append(("Ethos-U55-128", f"{text}; {others} on the CPU" if left else text))
     return rows

@@ -31,9 +31,8 @@ def _by_head(tensor: Any, heads: int) -> Array:
 def _mixed(*moments: Array) -> list[Array]:
     """For each head, the sum of these second moments, with each counting the same."""
     traces = (np.trace(one, axis1=1, axis2=2)[:, None, None] + 1e-30 for one in moments)
-    return [
-        damped(one, DRIFT) for one in sum(one / trace for one, trace in zip(moments, traces, strict=True))
-    ]
+    total = np.sum([one / trace for one, trace in zip(moments, traces, strict=True)], 0)
+    return [damped(one, DRIFT) for one in total]
 
 
 def balanced(graph: IntegerGraph, feeds: Iterable[Arrays], objective: Objective) -> IntegerGraph:

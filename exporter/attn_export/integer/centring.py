@@ -36,7 +36,7 @@ def _levelled(x: Node, tokens: Array) -> Node:
 
 
 def centred_on_data(graph: IntegerGraph, feed: Arrays) -> IntegerGraph:
-    """Take the mean out of keys, which softmax ignores, and of values, as weights sum to 1; level raw inputs."""
+    """Level raw inputs, and take the mean out of keys (softmax ignores it) and values (weights sum to 1)."""
     raw: set[Node] = set()
     for node in graph.nodes:
         is_plain = node.kind not in (*PRODUCTS, "norm", "gather")
@@ -46,12 +46,13 @@ def centred_on_data(graph: IntegerGraph, feed: Arrays) -> IntegerGraph:
         node for node in raw if any(one and one.kind in ("linear", "conv") for one in graph.readers[node])
     }
     attended = {one for node in graph.nodes if node.kind == "attention" for one in node.inputs[1:3]}
-    tokens, levelled = _tokens(graph, feed, first | attended), {}
+    tokens = _tokens(graph, feed, first | attended)
+    levelled: dict[Node, Node] = {}
 
     def change(old: Node, new: Node) -> Node:
         if old.kind in ("linear", "conv") and old.inputs[0] in first:
             (x,) = old.inputs
-            return new.reading(levelled.setdefault(x, _levelled(*new.inputs, tokens[x])))
+            return new.reading(levelled.setdefault(x, _levelled(new.inputs[0], tokens[x])))
         if old.kind != "attention":
             return new
         query, *others = new.inputs

@@ -67,8 +67,8 @@ class Domain:
         effects = (high - low) * np.sqrt(gains)
         least = np.median(effects[effects > 0].tolist() or [0]) / np.sqrt(np.maximum(gains, 1e-30))
         spare = np.maximum(np.minimum(least, np.ptp(grid.span)) - (high - low), 0) / 2
-        step = np.exp2(np.floor(np.log2(np.maximum(high - low + 2 * spare, 8 * grid.scale) / 8)))
-        ends = np.floor((low - spare) / step - 0.5) * step, np.ceil((high + spare) / step + 0.5) * step
+        step = np.exp2(np.floor(np.log2(np.maximum(high - low + 2 * spare, 32 * grid.scale) / 32)))
+        ends = np.floor((low - spare) / step) * step, np.ceil((high + spare) / step) * step
         lows, highs = np.clip(ends, *grid.span).tolist()
         return lows, highs
 

@@ -43,7 +43,7 @@ def _hidden(scores: Node, keep: Node) -> Node:
 
 
 def _usable(node: Node, grid: Grid) -> Grid:
-    """Kernels refuse, or abort on, a result with far finer steps than its sums have, as a dead layer's would."""
+    """Kernels abort on a result with far finer steps than its sums have, as a dead layer's would."""
     steps = [one.grid.scale for one in node.inputs]
     if node.kind in PRODUCTS:
         steps = [steps[0] * float(np.abs(node.values).max()) / 127]
@@ -70,7 +70,8 @@ class _Placer:
             return self._best(reader, bits)  # which needs its inputs on its own grid
         if bits == 8 and not node.is_discrete:
             return self.profiles[node].narrow()[0]
-        return Grid.covering(*map(float, self.profiles[node].ends * (HEADROOM if bits == 16 else 1)), bits)
+        low, high = map(float, self.profiles[node].ends * (HEADROOM if bits == 16 else 1))
+        return Grid.covering(low, high, bits)
 
     def _operand(self, source: Node, x: Node, reader: Node, bits: int) -> Node:
         if reader.kind == "concat":

@@ -29,7 +29,7 @@ class Style:
 
 
 def _norm(node: Node, floor: float | None) -> Node:
-    """An integer rsqrt is coarse far below its largest input. A first step with a `floor` brings tokens closer."""
+    """An integer rsqrt is coarse for small inputs. A first step with a `floor` brings the tokens closer."""
     (x,), (epsilon, centres) = node.inputs, node.option
     mean = np.full((x.shape[-1], 1), 1 / x.shape[-1])
     x = ops.binary("sub", x, ops.linear(x, mean)) if centres else x

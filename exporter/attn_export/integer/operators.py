@@ -336,7 +336,7 @@ _ANY_INPUTS: dict[str, Callable[..., Any]] = {
 # These get a node first.
 _NODE_FIRST: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("ExpandDims", "Reshape", "Squeeze"), lambda op, x, *rest: x),
-    "Transpose": lambda op, x, order: ops.transpose(x, _constant(order) % len(x.shape)),
+    "Transpose": lambda op, x, order: ops.transpose(x, (_constant(order) % len(x.shape)).tolist()),
     **dict.fromkeys(("Slice", "StridedSlice"), _slice),
     "SplitV": lambda op, x, sizes, axis: _split(op, x, axis),
     "Unpack": lambda op, x: _split(op, x, op.get_attr("axis")),

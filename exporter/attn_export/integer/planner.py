@@ -1,9 +1,9 @@
-"""Plan an integer-only file: try its forms and widths, and keep those that are worth their time and memory."""
+"""Plan an integer-only file: try its forms and widths, and keep those that are worth their cost."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -115,7 +115,7 @@ class Planner:
         )
 
     def _objective(self, outputs: Tensors) -> Tensor:
-        variations, signs = self._reference[2], partial(self._random.choice, np.float32([-1, 1]))
+        variations, signs = self._reference[2], partial(self._random.choice, np.array([-1, 1], np.float32))
         judged = self._judged(outputs).items()
         return sum(tf.reduce_sum(one * signs(one.shape)) / variations[name] ** 0.5 for name, one in judged)
 
@@ -184,7 +184,7 @@ class Planner:
         feed, exact, variations = self._reference
         found = self._judged(results(done, feed, simulate))
         error = sum(energy(found[name] - exact[name]) / len(exact[name]) / variations[name] for name in exact)
-        by_layer: Counter[str] = Counter()
+        by_layer: dict[str, float] = defaultdict(float)
         for node, own in by_node.items():
             by_layer[node.layer] += own
         noisiest = max(by_layer, key=by_layer.__getitem__)
@@ -192,12 +192,12 @@ class Planner:
 
     def _styles(self, goal: Goal) -> Iterator[str]:
         kinds = {node.kind for node in self.graph.nodes}
+        if self._floors and goal.bits != 8:
+            yield "two_step_norms"
         if "attention" in kinds and not goal.bits:
             yield "spelled_softmax"
         if "attention" in kinds:
             yield "head_by_head"
-        if self._floors and goal.bits != 8:
-            yield "two_step_norms"
         if "gelu" in kinds and goal.bits != 8:
             yield "cubic_gelu"
         if (

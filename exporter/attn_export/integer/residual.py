@@ -1,4 +1,4 @@
-"""If only norms read a residual path, its writers can leave out the mean, and the norms need not subtract it."""
+"""If only norms read a residual path, its writers can leave out the mean, which spares the norms that."""
 
 from __future__ import annotations
 

@@ -99,7 +99,7 @@ def _clipping_through(
         for index, limit in enumerate(map(float, end * SHRINKS)):
             clipped = (tf.maximum, tf.minimum)[side](inputs[0], limit)
             if reader.kind == "softmax" and not side:
-                changed = softmax(reader, clipped, *inputs[1:], floor=limit)
+                changed = softmax(reader, clipped, inputs[1] if inputs[1:] else None, limit)
             else:
                 changed = compute(reader, clipped, *inputs[1:])
             yield side, index, _by_sample(gradient, changed - exact)
@@ -131,7 +131,7 @@ def gradients_of(
 
 
 def _note_weights(node: Node, profile: Profile, source: Tensor, gradient: Array, share: float) -> None:
-    """All of a sample's tokens meet the same rounded weights, so their errors add up before they are squared."""
+    """A sample's tokens all meet the same weights, so their errors add up before they are squared."""
     rows = rows_of(node, source) - profile.mean
     for own, upstream in zip(
         np.array_split(rows, -(-len(rows) // 16)), np.array_split(gradient, -(-len(rows) // 16)), strict=True
@@ -153,7 +153,7 @@ def observe(
     share: float,
     is_typical: bool,
 ) -> None:
-    """Add a batch to the profiles, each sample with this `share`. An unlike one counts only against clipping."""
+    """Add a batch to the profiles, each sample with this `share`. An unlike one counts only clipping."""
     values, gradients = gradients_of(graph, feed, objective)
     for node in (one for one in graph.nodes if not one.is_discrete):
         profile, value, gradient = profiles[node], np.asarray(values[node]), gradients[node]

@@ -59,10 +59,12 @@ def _into_source(node: Node, is_alone: IsAlone) -> Node | None:
 def _into_product(node: Node, is_alone: IsAlone) -> Node | None:
     """An affine, or another product, goes into the weights that read it."""
     (x,) = node.inputs
-    if node.kind == "linear" and _is_open(x, is_alone) and x.kind != "depthwise":
-        if len(x.values) * node.shape[-1] <= x.values.size + node.values.size and node.shape[-1] > 1:
-            merged = {"values": x.values @ node.values, "bias": x.bias @ node.values + node.bias}
-            return replace(node, kind=x.kind, inputs=x.inputs, option=x.option, **merged)
+    follows = node.kind == "linear" and node.shape[-1] > 1 and _is_open(x, is_alone) and x.kind != "depthwise"
+    if follows and len(x.values) * node.shape[-1] <= x.values.size + node.values.size:
+        merged = {"values": x.values @ node.values, "bias": x.bias @ node.values + node.bias}
+        return replace(
+            node, kind=x.kind, inputs=x.inputs, option=x.option, layer=node.layer or x.layer, **merged
+        )
     if not _by_channel(x):
         return None
     channels, scale = x.shape[-1], np.broadcast_to(x.values, x.shape[-1])

@@ -224,6 +224,7 @@ def integer_graph(survey: Survey, plan: Plan) -> IntegerGraph:
     for spec in original.signature.outputs:
         if spec.dtype != "float32":
             raise AttnError(
-                f"output {spec.name!r} is {spec.dtype}; --integer-only expects scores or values in float32. Return those, or export with --int8."
+                f"output {spec.name!r} is {spec.dtype}; --integer-only expects scores or values in "
+                "float32. Return those, or export with --int8."
             )
     return IntegerGraph(inputs, {name: as_node(value) for name, value in outputs.items()})

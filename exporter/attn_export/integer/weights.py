@@ -1,4 +1,4 @@
-"""Round a graph's weights, one product after another, each fitted to the rounded inputs that it really gets."""
+"""Round a graph's products one after another, each fitted to the rounded inputs that it really gets."""
 
 from __future__ import annotations
 

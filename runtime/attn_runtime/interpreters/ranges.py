@@ -30,8 +30,9 @@ def _require_within(name: str, array: Array, lows: Array, highs: Array) -> None:
         worst = excess[lost.argmax()].argmax()
         channel = worst % len(lows)
         raise AttnError(
-            f"input {name!r} has {array[lost.argmax()].flat[worst]:g} in channel {channel}; this integer-only model "
-            f"covers {lows[channel]:g} to {highs[channel]:g} there. Calibrate on such data too, or export with --int8."
+            f"input {name!r} has {array[lost.argmax()].flat[worst]:g} in channel {channel}; "
+            f"this integer-only model covers {lows[channel]:g} to {highs[channel]:g} there. "
+            "Calibrate on such data too, or export with --int8."
         )
 
 

@@ -1,4 +1,4 @@
-"""An integer-only graph as an ONNX file in QDQ form, which runtimes and NPU compilers turn into integer kernels.
+"""An integer-only graph as an ONNX file in QDQ form, which runtimes turn into integer kernels.
 
 Inside it 8-bit tensors are uint8, which has the faster kernels in onnxruntime.
 """

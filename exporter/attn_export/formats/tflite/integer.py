@@ -107,7 +107,7 @@ def _emit(graph: Graph, node: Node, inputs: list[int]) -> int:
 
 
 def _would_be_overwritten(integers: IntegerGraph, node: Node) -> bool:
-    """LiteRT lets a RESHAPE share its input's memory, and may then compute in place though others read that."""
+    """In LiteRT a RESHAPE shares its input's memory, and its reader may write there too early."""
     reader, *others = integers.readers[node] or [None]
     is_in_place = reader is not None and not others and reader.kind in _IN_PLACE
     return node.kind == "reshape" and is_in_place and len(integers.readers[node.inputs[0]]) > 1
@@ -116,7 +116,8 @@ def _would_be_overwritten(integers: IntegerGraph, node: Node) -> bool:
 def write(integers: IntegerGraph, signature: Signature) -> bytes:
     subgraph = schema.SubGraphT(tensors=[], operators=[])
     model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[subgraph], buffers=[schema.BufferT()])
-    graph, tensors = Graph(model, subgraph), {}
+    graph = Graph(model, subgraph)
+    tensors: dict[Node, int] = {}
     for node in integers.nodes:
         tensors[node] = _emit(graph, node, [tensors[one] for one in node.inputs])
         if _would_be_overwritten(integers, node):
