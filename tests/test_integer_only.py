@@ -172,3 +172,27 @@ def test_litert_does_not_overwrite_a_tensor_through_its_reshape():
     content = tflite_integer.write(graph, Signature((), (), 1))
     values = np.arange(8, dtype=np.int16)[None]
     assert (Interpreter(model_content=content).get_signature_runner()(x=values)["y"] == values).all()
+
+
+@pytest.mark.slow
+def test_data_without_padding_still_covers_short_texts(deploy):
+    model, ids = MODELS["padded_text"]()
+    loaded = deploy(
+        model, calibration=np.random.default_rng(1).integers(1, 80, (60, 12), np.int32), **INTEGER
+    )
+    short = ids[:24] * (np.arange(12) < np.arange(1, 25)[:, None] // 2 + 1).astype(np.int32)
+    assert min(map(snr, np.asarray(model(short)), loaded.run(short)["y"])) > 20
+
+
+@pytest.mark.slow
+def test_a_shifted_or_flat_sequence_is_right_or_refused(deploy):
+    given, x = keras.Input((24, 4)), normal(100, 24, 4)
+    pooled = layers.GlobalAveragePooling1D()(block(layers.Dense(16)(given), "relu", is_pre_norm=False))
+    model = keras.Model(given, layers.Dense(3, name="y")(pooled))
+    loaded, usual, refused = deploy(model, calibration=x, **INTEGER), np.std(model(x), 0).mean(), 0
+    for sample in (x[:1] + 0.2, x[:1] + 2, x[:1] - 1, 0 * x[:1], 0 * x[:1] + x.max(), x[:1] / 20):
+        try:
+            assert np.abs(loaded.run(sample)["y"] - model(sample)).max() < usual / 2
+        except AttnError:
+            refused += 1
+    assert 0 < refused < 6

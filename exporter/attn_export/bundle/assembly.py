@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from attn_export.boards.checker import checker_bytes
 from attn_export.bundle.draft import Candidate, Draft
-from attn_export.bundle.stored_samples import candidate_samples, stored_cases
+from attn_export.bundle.stored_samples import candidate_samples, inside_bounds, stored_cases
 from attn_export.bundle.verification import replay, vectors_of
 from attn_export.data.cases import decoder_prefixes
 from attn_export.planning.diagnostics import attention_maps, site_errors
@@ -40,7 +40,7 @@ def _stored_vectors(draft: Draft, files: Sequence[Candidate]) -> dict[str, list[
     tried: list[tuple[float, dict[str, list[Arrays]]]] = []
     for samples in candidate_samples(draft):
         try:
-            cases = stored_cases(draft, samples, levels)
+            cases = stored_cases(draft, inside_bounds(draft, samples, files[0].variant.bounds), levels)
             found = {
                 one.recipe.name: replay("record", draft, one.variant, one.content, cases) for one in files
             }

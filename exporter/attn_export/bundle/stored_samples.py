@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from attn_export.data.cases import MANY_GRAPHS, MIN_ROWS, cases_of, decoder_pref
 from attn_export.data.profile import power_of_two_below, profile_of
 from attn_export.data.split import MADE_UP
 from attn_export.data.synthetic import synthetic_samples
+from attn_export.integer.bounds import within
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Lengths, Role, Signature
 from attn_runtime.interpreters.ranges import row_peaks
@@ -65,6 +67,16 @@ def _covering_levels(samples: Sequence[Arrays], levels: Levels) -> list[Arrays]:
 
     ends = [scaled(samples[end], end) for end in (0, 1)] if levels else []
     return [*(scaled(sample, None) for sample in samples), *ends]
+
+
+def inside_bounds(draft: Draft, samples: Sequence[Arrays], bounds: Mapping[str, Any]) -> Sequence[Arrays]:
+    """Made-up samples as an integer-only file takes them."""
+    if draft.stored_origin != MADE_UP:
+        return samples
+    return [
+        one | {name: within(own, one[name]).astype(one[name].dtype) for name, own in bounds.items()}
+        for one in samples
+    ]
 
 
 def stored_cases(draft: Draft, samples: Sequence[Arrays], levels: Levels) -> list[Case]:

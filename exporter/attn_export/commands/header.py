@@ -24,6 +24,7 @@ from attn_runtime.bundle.manifest import HEADER_FILE
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import ranges, runtimes
 from attn_runtime.model import load
+from attn_runtime.verify.measures import align
 
 MAX_MODEL_BYTES = 32 << 20
 
@@ -43,19 +44,20 @@ def _tensors(bundle: Bundle, runtime: str | None) -> list[_Tensor]:
     """With the first stored sample, and the file's answer to it."""
     model, recorded = load(bundle.path, runtime=runtime, threads=1), vectors.read(bundle)
     signature, variant = model.signature, model.variant
-    stored = inputs.pad(signature, recorded[vectors.INPUT][-1], signature.graphs[-1])
+    last = recorded[vectors.INPUT][-1]
+    stored = inputs.pad(signature, last, signature.graphs[-1])
     given = inputs.take_rows(stored, np.arange(signature.batch) % inputs.row_count(stored))
     integers, answers, found = ranges.quantize(signature, variant, given), model.run(given), []
     for index, spec in enumerate(signature.inputs):
-        grid, bounds = variant.quantization.get(spec.name), variant.bounds.get(spec.name)
+        grid, bounds = variant.quantization.get(spec.name), variant.bounds.get(spec.name, {}).get("values")
         found.append(_Tensor("input", index, _label(spec.name), integers[spec.name], grid, bounds))
     types = {one.name: one.dtype for one in read_model(bundle.read(variant.file), variant.file).outputs}
     for index, spec in enumerate(signature.outputs):
         scale, zero = grid = variant.quantization[spec.name]
         answer = (np.rint(answers[spec.name] / scale) + zero).astype(types[spec.name])
         # Other kernels round differently, but sound ones stay as close to these as the original is.
-        exact, own = (recorded[role][-1][spec.name] for role in (vectors.ORIGINAL, variant.name))
-        tolerance = math.ceil(2 * float(np.abs(exact - own).max()) / scale) + 1
+        pair = align(signature, spec, last, recorded[vectors.ORIGINAL][-1], model.run(last))
+        tolerance = math.ceil(2 * float(np.abs(pair.wanted - pair.got).max()) / scale) + 1
         found.append(_Tensor("output", index, _label(spec.name), answer, grid, tolerance=tolerance))
     return found
 

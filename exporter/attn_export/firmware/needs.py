@@ -41,7 +41,7 @@ def micro_needs(model: ModelFile, content: bytes) -> Firmware:
 def firmware_of(model: ModelFile, content: bytes) -> Firmware:
     found = micro_needs(model, content)
     has_integers = any(value.scales for operator in model.operators() for value in operator.outputs)
-    if has_integers and find_spec("ethosu"):
+    if has_integers and not found.obstacles and find_spec("ethosu"):
         try:
             npu = vela.compiled(content)
             found = replace(found, npu_left=npu.left, npu_cycles=npu.cycles)

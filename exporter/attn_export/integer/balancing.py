@@ -35,13 +35,18 @@ def _mixed(*moments: Array) -> list[Array]:
     return [damped(one, DRIFT) for one in total]
 
 
-def balanced(graph: IntegerGraph, feeds: Iterable[Arrays], objective: Objective) -> IntegerGraph:
+def balanced(
+    graph: IntegerGraph, feeds: Iterable[Arrays], objective: Objective, by_head: bool
+) -> IntegerGraph:
+    """If attention will go `by_head`, only the heads' contexts share a grid."""
     attentions = [node for node in graph.nodes if node.kind == "attention"]
     signal: dict[Node, Any] = defaultdict(float)
     effect: dict[Node, Any] = defaultdict(float)
+    contexts: dict[Node, list[Array]] = defaultdict(list)
     for feed in feeds if attentions else ():
         values, gradients = gradients_of(graph, feed, objective)
         for attention in attentions:
+            contexts[attention] += [np.asarray(values[attention])] if by_head else []
             for node in (*attention.inputs[:3], attention):
                 for moments, tensor in ((signal, values[node]), (effect, gradients.get(node, values[node]))):
                     split = _by_head(tensor, attention.option)
@@ -70,6 +75,11 @@ def balanced(graph: IntegerGraph, feeds: Iterable[Arrays], objective: Objective)
         if not (is_free(v) and all(one and one.kind == "linear" for one in graph.readers[old])):
             return new.reading(query, key, value, *masks)
         basis = sized(list(map(balancing, _mixed(signal[v], signal[old]), _mixed(effect[v], effect[old]))), v)
+        if by_head:
+            peaks = np.quantile(
+                np.abs(_by_head(np.concatenate(contexts[old]) @ basis, old.option)), 0.9999, (1, 2)
+            )
+            basis /= np.where(peaks > 0, peaks, 1).repeat(len(basis) // old.option)
         return ops.linear(new.reading(query, key, ops.linear(value, basis), *masks), np.linalg.inv(basis))
 
     return simplified(graph.rewritten(change))

@@ -137,7 +137,7 @@ class IntegerGraph:
 class IntegerPlan:
     graph: IntegerGraph
     room: float | None  # it passes on inputs this many times as far from the data's mean; None if none can be
-    bounds: dict[str, tuple[list[float], list[float]]]  # of each input's channels, for the runtime to hold to
+    bounds: dict[str, dict[str, Any]]  # of each input, for the runtime to hold to
     noisiest: str  # the layer or the input whose rounding costs most
     snr_db: float  # simulated, of what changes from sample to sample
 

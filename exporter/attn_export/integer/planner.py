@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import tensorflow as tf
 
 from attn_export.integer import sensitivity
 from attn_export.integer.balancing import balanced
+from attn_export.integer.bounds import Reach, bounds_of, reach_of
 from attn_export.integer.centring import centred_on_data, norm_floors
 from attn_export.integer.costs import BYTES_A_SCALE, arena_bytes
 from attn_export.integer.domain import Domain, forbid_refused_clipping
@@ -41,7 +41,7 @@ BATCH_VALUES, PROFILED_VALUES, FITTED_VALUES = 16 << 20, 64 << 20, 128 << 20
 MIN_SAMPLES = 8
 # How much clipping counts on inputs unlike the data. A layer's int8 input has no steps to spare for them.
 UNLIKE_SHARE, LAYER_UNLIKE_SHARE = 0.1, 0.002
-ROOMS, ROOM_SAMPLES = (1.25, 1.5, 2.0, 3.0), 128
+REACH_SAMPLES = 64
 _PRICES = np.geomspace(
     1 / 300, 3, 9
 )  # of the error, as a share of the cycles for the least error there can be
@@ -76,7 +76,9 @@ class Planner:
         self._random = np.random.default_rng(0)
         graph = simplified(centred(simplified(pruned(simplified(graph)))))
         self.graph = centred_on_data(graph, self._first(FITTED_VALUES // 4))
-        self.graph = balanced(self.graph, self._batches(self._reference[0]), self._objective)
+        self.graph = balanced(
+            self.graph, self._batches(self._reference[0]), self._objective, original.is_one_layer
+        )
         self._floors = norm_floors(self.graph, self._first(FITTED_VALUES // 4))
         self._profiled: dict[Style, tuple[IntegerGraph, Mapping[Node, Profile]]] = {}
 
@@ -121,7 +123,7 @@ class Planner:
 
     def _profile(self, style: Style) -> tuple[IntegerGraph, Mapping[Node, Profile]]:
         graph, typical = lowered(self.graph, style, self._floors), self._reference[0]
-        unlike = self.domain.unlike(self._rows(typical, 0, max(inputs.row_count(typical) // 3, MIN_SAMPLES)))
+        unlike = self.domain.unlike(self._rows(typical, 0, max(inputs.row_count(typical) // 4, MIN_SAMPLES)))
         extremes = self.domain.samples.extremes
         sets = [typical, unlike, *([extremes, self.domain.unlike(extremes)] if extremes else [])]
         profiles = sensitivity.ranges(
@@ -196,7 +198,7 @@ class Planner:
             yield "two_step_norms"
         if "attention" in kinds and not goal.bits:
             yield "spelled_softmax"
-        if "attention" in kinds:
+        if "attention" in kinds and not self.original.is_one_layer:
             yield "head_by_head"
         if "gelu" in kinds and goal.bits != 8:
             yield "cubic_gelu"
@@ -209,35 +211,55 @@ class Planner:
             yield "two_part_weights"
 
     def _snr(self, graph: IntegerGraph, feed: Arrays) -> float:
-        """Of what changes from sample to sample, in a finished graph's worst output."""
+        """In a finished graph's worst output, against what changes from sample to sample."""
         exact, found = self._judged(results(self.graph, feed)), self._judged(results(graph, feed, simulate))
-        return min(
-            decibels(energy(one - np.mean(one, 0)), energy(found[name] - one)) for name, one in exact.items()
-        )
+        snrs = []
+        for name, one in exact.items():
+            usual = self._reference[2][name] * len(one)
+            signal = energy(one - np.mean(one, 0)) if self.original.is_one_layer else usual
+            snrs.append(decibels(signal, energy(found[name] - one)))
+        return min(snrs)
 
-    def _room(self, graph: IntegerGraph, min_snr: float) -> float:
-        typical = self._rows(self._reference[0], 0, ROOM_SAMPLES)
-        least = min(min_snr, self._snr(graph, typical) - 3)
-        fitting = takewhile(
-            lambda factor: self._snr(graph, self.domain.louder(typical, factor)) >= least, ROOMS
-        )
-        return max(fitting, default=1.0)
+    def _with_best_input(self, best: _Trial, goal: Goal) -> _Trial:
+        """Most of a layer's error is its input's. The weights make up for some clipping, so ranges are tried."""
+        graph, profiles = self._profiled[best.style]
+        for profile in (profiles[node] for node in graph.inputs.values() if node.kind == "input"):
+            estimated, tried = profile.clipping, {profile.narrow()[0]}
+            for factor in (0.5, 0.25, 2):
+                profile.clipping = factor * estimated
+                if (grid := profile.narrow()[0]) not in tried:
+                    tried.add(grid)
+                    best = min(best, self._trial(best.style, goal), key=lambda one: one.score)
+            profile.clipping = estimated
+        return best
 
     def plan(self, goal: Goal, min_snr: float) -> IntegerPlan:
-        best = self._trial(Style(), goal)
+        is_layer, domain = self.original.is_one_layer, self.domain
+        best = self._trial(Style(head_by_head=is_layer), goal)
         for name in self.progress.over(list(self._styles(goal)), "Trying other forms"):
             other = self._trial(replace(best.style, **{name: True}), goal)
             best = min(best, other, key=lambda one: one.score)
-        room = self._room(best.graph, min_snr) if self.domain.open else None
+        best = self._with_best_input(best, goal) if is_layer and goal.bits != 16 else best
+        reach = Reach(1, 1, 0)
+        if domain.open:
+            typical = self._rows(self._first(PROFILED_VALUES // 3), 0, REACH_SAMPLES)
+            least = min(min_snr, self._snr(best.graph, typical) - 3)
+            reach = reach_of(domain, typical, lambda feed: self._snr(best.graph, feed) - least)
         graph, profiles = self._profiled[best.style]
         bounds = {
-            name: self.domain.bounds(
-                name, room or 1, best.graph.inputs[name].grid, profiles[graph.inputs[name]].column_gains
+            name: bounds_of(
+                domain,
+                name,
+                reach,
+                None if is_layer else node.grid,
+                profiles[graph.inputs[name]].column_gains,
             )
-            for name in (*self.domain.open, *self.domain.limits)
-            if not self.original.is_one_layer
+            for name, node in best.graph.inputs.items()
+            if node.kind == "input"
         }
-        return IntegerPlan(best.graph, room, bounds, best.noisiest, best.snr_db)
+        return IntegerPlan(
+            best.graph, reach.room if domain.open else None, bounds, best.noisiest, best.snr_db
+        )
 
 
 def _score(goal: Goal, error: float, graph: IntegerGraph, widths: Widths) -> float:

@@ -1,9 +1,9 @@
-"""The calibration samples that fix the ranges, and copies of them that are unlike the data."""
+"""The calibration samples that fix the ranges."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Role, Signature
 
 MAX_SAMPLES, MIN_SAMPLES, MAX_BYTES, MAX_EXTREMES = 512, 4, 64 << 20, 8
+RESIZED_ONE_IN, LENGTH_SHARES = 6, (0.0, 1.0, 0.25, 0.5, 0.12, 0.75, 0.37, 1.0)
 
 
 @dataclass
@@ -39,15 +40,20 @@ class Samples:
     def add(self, samples: Iterable[Arrays]) -> None:
         signature = self.signature
         most = int(np.clip(MAX_BYTES // sample_bytes(signature), MIN_SAMPLES, MAX_SAMPLES))
-        for count, sample in enumerate(samples):
-            padded = inputs.pad(signature, sample, signature.graphs[-1])
-            real = inputs.without_padding(signature, padded)
+        for count, sample in enumerate(self._with_other_lengths(samples)):
             place = count if count < most else int(self.random.integers(count + 1))
             if place < most:
-                self._drawn[place : place + 1] = [real]
+                self._drawn[place : place + 1] = [sample]
             for spec in signature.inputs:
                 if not spec.limit and spec.role is not Role.MASK:
-                    self._note(spec.name, real)
+                    self._note(spec.name, sample)
+
+    def _with_other_lengths(self, samples: Iterable[Arrays]) -> Iterator[Arrays]:
+        for count, sample in enumerate(samples):
+            padded = inputs.pad(self.signature, sample, self.signature.graphs[-1])
+            yield inputs.without_padding(self.signature, padded)
+            if count % RESIZED_ONE_IN == 0:
+                yield from resized(self.signature, padded, LENGTH_SHARES[count // RESIZED_ONE_IN % 8])
 
     def _note(self, name: str, sample: Arrays) -> None:
         rows = inputs.by_channel(sample[name]).astype(np.float64)
@@ -76,14 +82,14 @@ class Samples:
         seen = self._channels[name]
         return -seen.ends[0], seen.total / seen.count, seen.ends[1]
 
-    def other_lengths(self, arrays: Arrays) -> Arrays:
-        """With padding that starts anywhere, or nowhere, if the model takes any."""
-        changed = dict(arrays)
-        lengths = self.random.random(inputs.row_count(arrays)) ** 2 * 1.3
-        for spec in self.signature.inputs:
-            if spec.role in (Role.TOKENS, Role.MASK) and len(spec.shape) == 2 and not arrays[spec.name].all():
-                changed[spec.name] = rows = np.zeros_like(arrays[spec.name])
-                for row, old, share in zip(rows, arrays[spec.name], lengths, strict=True):
-                    kept = row[: 1 + int(share * len(row))]
-                    kept[:] = np.resize(old[old != 0], len(kept))
-        return changed
+
+def resized(signature: Signature, padded: Arrays, share: float) -> Iterator[Arrays]:
+    """A copy of a row with this share of real tokens, if the model takes ids or a mask. Data may have no padding."""
+    specs = [one for one in signature.inputs if one.role in (Role.TOKENS, Role.MASK) and len(one.shape) == 2]
+    changed = dict(padded)
+    for spec in specs:
+        (old,), row = padded[spec.name], np.zeros_like(padded[spec.name])
+        kept = row[0, : max(round(share * len(old)), 1)]
+        kept[:], changed[spec.name] = np.resize(old[old != 0], len(kept)), row
+    if specs:
+        yield inputs.without_padding(signature, changed)

@@ -94,6 +94,15 @@ def _run(operation: Any, inputs: Sequence[Any]) -> list[Array]:
     return [np.asarray(one) for one in tf.nest.flatten(function(**attributes | named))]
 
 
+def _described(kind: str) -> str:
+    if kind.endswith("While") or kind.startswith("TensorList"):
+        return "a loop (a recurrent layer needs unroll=True)"
+    if kind.endswith("PartitionedCall"):
+        return "a compiled function (as a grouped convolution does)"
+    is_comparison = kind.startswith(("Equal", "Greater", "Less", "NotEqual"))
+    return f"{kind} on real values (as Masking and argmax do)" if is_comparison else kind
+
+
 def _is_constant(value: Any) -> bool:
     return isinstance(value, np.ndarray)
 
@@ -130,7 +139,7 @@ class _Reader:
             where = f"{path!r}, outside its layers," if is_root else f"layer {path!r}"
             results = [
                 LayerError(
-                    f"{where} cannot be integer-only: it uses {str(problem) or operation.type}, which has no "
+                    f"{where} cannot be integer-only: it uses {str(problem) or _described(operation.type)}, which has no "
                     "integer form. Replace it, move its work outside the model, or export with --int8."
                 )
             ] * len(operation.outputs)
@@ -155,8 +164,8 @@ class _Reader:
             return inputs
         if kind == "XlaCustomCall":
             return [self.dialect.makers[int(operation.get_attr("target_name"))](*map(as_node, inputs))]
-        if any(one.dtype in (tf.variant, tf.resource) for one in outputs) or kind.endswith("While"):
-            raise Unsupported("a loop or a table")
+        if kind.endswith(("While", "PartitionedCall")) or any(one.dtype == tf.variant for one in outputs):
+            raise Unsupported
         varying = [one for one in inputs if not _is_constant(one)]
         if not varying and not operation.op_def.is_stateful:
             return list(_run(operation, inputs))

@@ -13,7 +13,7 @@ from attn_export.data.dataset import Data
 from attn_export.data.samples import batches_of
 from attn_export.data.split import Split, split
 from attn_export.data.synthetic import synthetic_samples
-from attn_export.integer.samples import MIN_SAMPLES, Samples
+from attn_export.integer.samples import MIN_SAMPLES, Samples, resized
 from attn_export.model.original import Original
 from attn_export.model.patches import observed
 from attn_export.options import Options
@@ -76,7 +76,12 @@ def _kept_samples(original: Original, data: Data | None, seed: int, progress: Pr
             f"the data leaves {divided.calibration} samples to calibrate on; --integer-only needs at least "
             f"{MIN_SAMPLES}, as it fixes every range from them. Give a few hundred."
         )
-    return Calibration({}, divided, kept)
+    signature = original.signature
+    padded = (inputs.pad(signature, one, signature.graphs[-1]) for one in divided.held_out)
+    copies = (
+        copy for pair in zip(padded, (0.25, 0.5, 0.75), strict=False) for copy in resized(signature, *pair)
+    )
+    return Calibration({}, replace(divided, held_out=(*divided.held_out, *copies)), kept)
 
 
 def calibrate(survey: Survey, data: Data | None, options: Options, progress: Progress) -> Calibration:

@@ -14,7 +14,7 @@ from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
 
 # A tenth more cycles must save 1.7 dB, and a tenth more memory 1.2 dB.
-BALANCED, CAREFUL, WIDEST = Goal(4, 3), Goal(0.2, 0.1), Goal(0.1, 0, suits_npu=False)
+BALANCED, CAREFUL, WIDEST = Goal(4, 3), Goal(0.2, 0), Goal(0.1, 0, suits_npu=False)
 SPARE_DB = 6.0  # a plan that saves time and memory must have this much accuracy to spare
 
 

@@ -69,8 +69,9 @@ class Variant:
     sites: dict[str, str]  # site -> how its weights are stored, read back from the file
     quantization: dict[str, tuple[float, int]] = field(default_factory=dict)  # integer I/O: scale, zero
     integer_types: dict[str, str] = field(default_factory=dict)  # of the inputs, where that is not int8
-    # For a whole integer-only model: input -> the lowest and highest value that it covers in each channel.
-    bounds: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
+    bounds: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # input -> what an integer-only file covers
     room: float | None = None  # its ranges hold inputs this many times as far from their mean as the data
     suits_micro: bool = False
     parity: dict[str, Any] = field(default_factory=dict)
