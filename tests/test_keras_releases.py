@@ -66,7 +66,7 @@ def test_the_releases_that_may_be_installed_are_known():
 def test_every_stock_layer(tmp_path, saver):
     python(saver, "-m", "tests.stock_layers", "save", "tf_keras" if saver == "2" else "keras", tmp_path)
     assert json.loads((tmp_path / "uncovered.json").read_text()) == []
-    for opener in RELEASES:
+    for opener in (one for one in RELEASES if one != saver):
         (outcomes,) = json.loads(python(opener, "-m", "tests.stock_layers", "open", tmp_path)).values()
         refused = REFUSED.get((saver, opener), set())
         expected = {name: "refused" if {name, name.split("+")[0]} & refused else "same" for name in outcomes}

@@ -11,7 +11,7 @@ import pytest
 
 import attn_export
 from attn_export.boards.guest import check_emulated, guest_python
-from tests import causal_models, int8_models, stock_files, user_code
+from tests import causal_models, int8_models, integer_models, stock_files, user_code
 from tests.checkpoints import checkpoint, sentences
 from tests.conftest import ROOT, cli, run
 from tests.decoders import decoder
@@ -29,6 +29,11 @@ def int8_kind(name, path):
     return model, {"precision": "int8", "calibration": x}
 
 
+def integer_kind(name, path):
+    model, x = integer_models.MODELS[name]()
+    return model, {"precision": "integer-only", "calibration": x}
+
+
 KINDS = {
     "float32": lambda path: (random_weights(), BOTH_MASKS),
     "fp16": lambda path: (random_weights(), BOTH_MASKS | {"precision": "fp16"}),
@@ -38,6 +43,7 @@ KINDS = {
         random_weights(gain=1),
         BOTH_MASKS | DATA | {"precision": "integer-only"},
     ),
+    "integer-only ViT": partial(integer_kind, "vit"),
     "odd sizes, masks, lengths": lambda path: (
         random_weights(21, 13),
         BOTH_MASKS | {"heads": 3, "precision": "int8", "seq_len": [3, 9]},
@@ -109,7 +115,7 @@ def test_every_kind_of_file(export, tmp_path, format, kind):
     board = ("pi4", "pi5")[list(KINDS).index(kind) % 2]  # without and with dot products
     assert_passes(
         check_emulated(bundle, board, "bookworm", None, None),
-        RUNTIMES[format][: 1 if kind == "int4" else None],
+        RUNTIMES[format][: 1 if kind in ("int4", "integer-only ViT") else None],
     )
     if format == "tflite" and kind in ("text encoder", "masked integer-only", "convolutions"):
         assert_passes(check_emulated(bundle, "pi3", "bookworm-32", None, None), ["tflite-runtime"])

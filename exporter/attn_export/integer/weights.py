@@ -12,6 +12,7 @@ from attn_export.integer.evaluation import compute, evaluate, rows_of
 from attn_export.integer.graph import PRODUCTS, IntegerGraph, Node
 from attn_export.integer.sensitivity import MAX_HESSIAN, Profile
 from attn_export.model.original import Tensor
+from attn_export.quantize.matrices import damped
 from attn_export.quantize.rounding import (
     column_scales,
     round_nearest,
@@ -22,6 +23,7 @@ from attn_runtime.arrays import Array, Arrays
 
 RSQRT_SEGMENTS = 256  # LiteRT and the Ethos-U interpolate a 16-bit rsqrt between this many positive points
 MAX_ROWS = 16_384  # tokens to fit one product on
+RIDGE = 20
 MAX_BIAS = 2.0**29  # in steps of the input's scale times the kernel's
 
 
@@ -62,9 +64,10 @@ def _rounded(node: Node, profile: Profile, exact: Tensor, given: Tensor) -> Node
     running.add(given)
     moments, mean = running.moments(), given.mean(0, np.float64)
     if moments.is_measured and len(given) >= MIN_TOKENS:
-        # A ridge regression, towards the model's own weights. The moments' priors are the ridge.
+        # A ridge regression, towards the model's own weights. The fewer the tokens, the less it may move them.
         missing = (given - mean.astype(np.float32)).T @ (exact - given) / len(given)
-        kernel = kernel + np.linalg.solve(moments.covariance.astype(np.float64), missing @ kernel)
+        ridged = damped(moments.covariance.astype(np.float64), RIDGE * len(kernel) / len(given))
+        kernel = kernel + np.linalg.solve(ridged, missing @ kernel)
     hessian = moments.second / np.trace(moments.second)
     if np.any(profile.hessian):
         hessian = 0.3 * hessian + profile.hessian / np.trace(profile.hessian)
