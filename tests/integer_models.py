@@ -139,6 +139,7 @@ STEPS = {
     "pooling by attention": lambda x: ops.sum(x * layers.Softmax(1)(layers.Dense(1)(x)), 1),
     "largest of two": lambda x: layers.Maximum()([x[:, ::2], x[:, 1::2]]),
     "stack": lambda x: ops.stack(ops.unstack(x, axis=1)[:2], -1),
+    "roll and pick": lambda x: ops.take(ops.roll(x, 2, 1), np.array([0, 1, 1, 4, 5]), 1),
     "repeat": lambda x: layers.RepeatVector(3)(layers.Flatten()(x)),
     "mixer": lambda x: layers.Dense(4)(layers.Permute((2, 1))(x)),
     "cross-attention": lambda x: layers.MultiHeadAttention(2, 4)(x[:, :2], x),

@@ -44,7 +44,7 @@ def _rounded(low: Array, high: Array, step: Array) -> Array:
 
 
 def bounds_of(domain: Domain, name: str, reach: Reach, grid: Grid | None, gains: Array) -> dict[str, Any]:
-    """`gains` says how much each channel matters. A single layer's `grid` clips on purpose, so it gives none."""
+    """`gains` says how much each channel matters. A layer gives no `grid`, as its own clips on purpose."""
     if name in domain.limits:
         return {"values": [[end] for end in domain.limits[name]]}
     low, high = domain.ends(name, reach.room)

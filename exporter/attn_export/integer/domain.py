@@ -50,7 +50,7 @@ class Domain:
         return self._changed(arrays, lambda name, x: x + (factor - 1) * (x - self.samples.spread(name)[1]))
 
     def shifted(self, arrays: Arrays, share: float) -> Arrays:
-        """Each sequence as a whole, by a share of the data's range: its channels together, or each its own way."""
+        """Each sequence as a whole, by a share of the data's range; its channels together, or not."""
 
         def shift(name: str, x: Array) -> Array:
             signs = np.random.default_rng(0).choice([-1, 1], (len(x), *[1] * (x.ndim - 2), x.shape[-1]))

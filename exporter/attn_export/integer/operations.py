@@ -95,6 +95,12 @@ def sliced(x: Node, spans: Sequence[range]) -> Node:
     shape = tuple(map(len, spans))
     if x.kind == "constant":
         return constant(x.values[np.ix_(*spans)])
+    if len(shape) > MAX_RANK:
+        for axis, span in enumerate(spans):
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            flat = reshape(x, [math.prod(before), x.shape[axis], math.prod(after)])
+            x = reshape(part(flat, 1, span), [*before, len(span), *after])
+        return x
     return x if list(spans) == list(map(range, x.shape)) else _move("slice", x, shape, tuple(spans))
 
 

@@ -18,7 +18,7 @@ from attn_export.quantize.plan import Window
 from attn_runtime.arrays import Array
 
 HIDING = -1e3  # a score that is lowered by more gets no weight
-_HUGE = 1e9
+_HUGE, MAX_RUNS = 1e9, 64
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 # (a, b, c): for u <= 0, each is within 0.002 of a * sigmoid(b * u + c).
 _EXP, _LOG_1_PLUS_EXP = (55.598, 1.0101, -4.0), (2.446, 0.9885, -0.9299)
@@ -94,6 +94,8 @@ def _extreme(sign: int, operation: Any, left: Any, right: Any) -> Node:
     left, right = (right, left) if isinstance(left, np.ndarray) else (left, right)
     if isinstance(right, np.ndarray) and (sign * right < -_HUGE).all():  # a guard against infinity
         return as_node(left)
+    if sign < 0 and as_node(left).is_mask and as_node(right).is_mask:
+        return ops.binary("masked", as_node(left), as_node(right))
     over = ops.relu(ops.affine(_arithmetic("sub", operation, left, right), sign))
     return _arithmetic("add", operation, ops.affine(over, sign), right)
 
@@ -142,6 +144,14 @@ def _cast(operation: Any, x: Node) -> Node:
     ):
         raise Unsupported(f"a cast to {operation.get_attr('DstT').name}")
     return x
+
+
+def _comparison(compare: Any, operation: Any, x: Node, other: Any) -> Node:
+    """Only of a mask, which has two values."""
+    if not x.is_mask:
+        raise Unsupported
+    off, on = (compare(level, _constant(other)).astype(float) for level in (0, 1))
+    return ops.affine(x, on - off, off)
 
 
 def _hiding(x: Node) -> tuple[Node, list[Node]]:
@@ -261,7 +271,7 @@ def _pool(kind: str, operation: Any, x: Node) -> Node:
 def _span(picks: Array) -> range:
     step = int(picks[1] - picks[0]) if len(picks) > 1 else 1
     if step < 1 or (np.diff(picks) != step).any():
-        raise Unsupported("a reversed or uneven selection")
+        raise Unsupported("a reversed slice")
     return range(int(picks[0]), int(picks[-1]) + 1, step)
 
 
@@ -279,7 +289,17 @@ def _gather(operation: Any, table: Any, ids: Any, axis: Any = 0) -> Node:
         return ops.gather(ids.ids, table[ids.table])
     if operation.get_attr("batch_dims") or not isinstance(ids, np.ndarray):
         raise Unsupported("a look-up by computed indices")
-    return ops.part(as_node(table), int(axis), _span(ids.ravel()))
+    runs = np.split(ids.ravel(), np.flatnonzero(np.diff(ids.ravel()) != 1) + 1)
+    if len(runs) > MAX_RUNS:
+        raise Unsupported("a selection of many pieces")
+    return ops.concat([ops.part(as_node(table), int(axis), _span(run)) for run in runs], int(axis))
+
+
+def _roll(operation: Any, x: Node, shifts: Any, axes: Any) -> Node:
+    for shift, axis in zip(np.ravel(_constant(shifts)), np.ravel(axes), strict=True):
+        cut, size = -int(shift) % x.shape[axis], x.shape[axis]
+        x = ops.concat([ops.part(x, axis, span) for span in (range(cut, size), range(cut)) if span], axis)
+    return x
 
 
 def _split(operation: Any, x: Node, axis: Any) -> list[Node]:
@@ -340,11 +360,15 @@ _NODE_FIRST: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Slice", "StridedSlice"), _slice),
     "SplitV": lambda op, x, sizes, axis: _split(op, x, axis),
     "Unpack": lambda op, x: _split(op, x, op.get_attr("axis")),
+    "Roll": _roll,
     "Tile": _tile,
     "BroadcastTo": _broadcast,
     **dict.fromkeys(("Pad", "PadV2"), _pad),
     "BiasAdd": _bias,
     "Cast": _cast,
+    "Equal": partial(_comparison, np.equal),
+    "NotEqual": partial(_comparison, np.not_equal),
+    "Greater": partial(_comparison, np.greater),
     "LogicalNot": _not,
     "Neg": lambda op, x: ops.affine(x, -1),
     "Abs": _abs,

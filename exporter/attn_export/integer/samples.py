@@ -84,7 +84,7 @@ class Samples:
 
 
 def resized(signature: Signature, padded: Arrays, share: float) -> Iterator[Arrays]:
-    """A copy of a row with this share of real tokens, if the model takes ids or a mask. Data may have no padding."""
+    """A copy with this share of real tokens, if the model takes ids or a mask. Data may lack padding."""
     specs = [one for one in signature.inputs if one.role in (Role.TOKENS, Role.MASK) and len(one.shape) == 2]
     changed = dict(padded)
     for spec in specs:

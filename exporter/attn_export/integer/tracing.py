@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
@@ -83,7 +84,8 @@ class _Dialect(Dialect):
 
 def _run(operation: Any, inputs: Sequence[Any]) -> list[Array]:
     """One traced operation, on arrays."""
-    function, rest, named = getattr(tf.raw_ops, operation.type), iter(inputs), {}
+    is_whole = operation.type == "RealDiv" and operation.outputs[0].dtype.is_integer  # which has no kernel
+    function, rest, named = getattr(tf.raw_ops, "Div" if is_whole else operation.type), iter(inputs), {}
     parameters = inspect.signature(function).parameters
     for name, argument in zip(parameters, operation.op_def.input_arg, strict=False):
         if argument.number_attr:
@@ -135,12 +137,13 @@ class _Reader:
         try:
             results = self._results(operation, [self.values[one.name] for one in operation.inputs])
         except Unsupported as problem:
+            cause = str(problem) or _described(operation.type)
             is_root = path == next(iter(self.recording.layers))
             where = f"{path!r}, outside its layers," if is_root else f"layer {path!r}"
             results = [
                 LayerError(
-                    f"{where} cannot be integer-only: it uses {str(problem) or _described(operation.type)}, which has no "
-                    "integer form. Replace it, move its work outside the model, or export with --int8."
+                    f"{where} cannot be integer-only: it uses {cause}, which has no integer form. "
+                    "Replace it, move its work outside the model, or export with --int8."
                 )
             ] * len(operation.outputs)
         if gelu := self._gelu(operation):
@@ -158,17 +161,18 @@ class _Reader:
             inputs = [np.zeros(x.shape, x.dtype.as_numpy_dtype)]
         if kind == "BatchToSpaceND":
             return [dilated_convolution(operation, self.values)]
+        if kind.endswith(("While", "PartitionedCall")) or any(one.dtype == tf.variant for one in outputs):
+            raise Unsupported
         if failed := [one for one in inputs if isinstance(one, LayerError)]:
             return failed[:1] * len(outputs)
         if kind in ("ReadVariableOp", "IdentityN", "Identity", "StopGradient", "EnsureShape"):
             return inputs
         if kind == "XlaCustomCall":
             return [self.dialect.makers[int(operation.get_attr("target_name"))](*map(as_node, inputs))]
-        if kind.endswith(("While", "PartitionedCall")) or any(one.dtype == tf.variant for one in outputs):
-            raise Unsupported
         varying = [one for one in inputs if not _is_constant(one)]
         if not varying and not operation.op_def.is_stateful:
-            return list(_run(operation, inputs))
+            with suppress(tf.errors.OpError):
+                return list(_run(operation, inputs))
         if not all(one.shape.is_fully_defined() for one in outputs[:1]):
             raise Unsupported
         if varying and all(isinstance(one, Lookup) and one.ids is varying[0].ids for one in varying):
@@ -208,6 +212,12 @@ class _Reader:
 def integer_graph(survey: Survey, plan: Plan) -> IntegerGraph:
     """The longest graph of the model, with the plan's weights in its attention layers."""
     original, dialect = survey.original, _Dialect()
+    for spec in original.signature.outputs:
+        if spec.dtype != "float32":
+            raise AttnError(
+                f"output {spec.name!r} is {spec.dtype}; --integer-only expects scores or values in "
+                "float32. Return those, or export with --int8."
+            )
     sites = [site for site in survey.sites if isinstance(site, AttentionSite | NormSite)]
 
     def forward(inputs: Tensors) -> Tensors:
@@ -230,10 +240,4 @@ def integer_graph(survey: Survey, plan: Plan) -> IntegerGraph:
     for value in outputs.values():
         if isinstance(value, LayerError):
             raise value
-    for spec in original.signature.outputs:
-        if spec.dtype != "float32":
-            raise AttnError(
-                f"output {spec.name!r} is {spec.dtype}; --integer-only expects scores or values in "
-                "float32. Return those, or export with --int8."
-            )
     return IntegerGraph(inputs, {name: as_node(value) for name, value in outputs.items()})

@@ -64,7 +64,7 @@ def _rounded(node: Node, profile: Profile, exact: Tensor, given: Tensor) -> Node
     running.add(given)
     moments, mean = running.moments(), given.mean(0, np.float64)
     if moments.is_measured and len(given) >= MIN_TOKENS:
-        # A ridge regression, towards the model's own weights. The fewer the tokens, the less it may move them.
+        # A ridge regression, towards the model's own weights. Fewer tokens may move them less.
         missing = (given - mean.astype(np.float32)).T @ (exact - given) / len(given)
         ridged = damped(moments.covariance.astype(np.float64), RIDGE * len(kernel) / len(given))
         kernel = kernel + np.linalg.solve(ridged, missing @ kernel)

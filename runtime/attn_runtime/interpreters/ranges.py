@@ -50,7 +50,7 @@ def means_and_swings(signature: Signature, arrays: Arrays, name: str, ends: Any)
     real = (
         np.ones(tokens.shape[:2], np.float32)
         if mask is None or mask.shape != tokens.shape[:2]
-        else np.float32(mask != 0)
+        else (mask != 0).astype(np.float32)
     )
     counts = real.sum(1)
     with np.errstate(all="ignore"):
@@ -70,8 +70,8 @@ def _require_covered(signature: Signature, arrays: Arrays, name: str, bounds: Ma
     for is_outside, how in ((swings < least, "flatter"), (swings > most, "livelier")):
         if is_outside.any():
             raise AttnError(
-                f"input {name!r} has a sample that is {how} than this integer-only model covers: it moves by "
-                f"{swings[is_outside][0]:.2g} of its bounds, and the range is {least:g} to {most:g}. {_ADVICE}"
+                f"input {name!r} has a sample that is {how} than this integer-only model covers: "
+                f"it moves by {swings[is_outside][0]:.2g} of its bounds, not {least:g} to {most:g}. {_ADVICE}"
             )
 
 
