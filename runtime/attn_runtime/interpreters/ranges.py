@@ -41,7 +41,7 @@ def _require_within(name: str, what: str, array: Array, ends: Any) -> None:
 def means_and_swings(signature: Signature, arrays: Arrays, name: str, ends: Any) -> tuple[Array, Array]:
     """Of each row's real tokens: their mean, and how much they move about it, as a share of half the range.
 
-    Both are NaN for a row of padding, and the second for one of a single token.
+    Both are NaN for a row that is mostly padding, as a few tokens may have any mean.
     """
     tokens = (
         arrays[name].reshape(len(arrays[name]), -1, arrays[name].shape[-1]).astype(np.float32, copy=False)
@@ -52,7 +52,7 @@ def means_and_swings(signature: Signature, arrays: Arrays, name: str, ends: Any)
         if mask is None or mask.shape != tokens.shape[:2]
         else (mask != 0).astype(np.float32)
     )
-    counts = real.sum(1)
+    counts = np.where(real.mean(1) > 1 / 4, real.sum(1), np.nan)
     with np.errstate(all="ignore"):
         means = (real[:, None] @ tokens)[:, 0] / counts[:, None]
         moves = (tokens - means[:, None]) * np.float32(2 / np.maximum(np.subtract(ends[1], ends[0]), 1e-30))
