@@ -107,7 +107,7 @@ def measured(content: bytes, x: Array, y: Array, expected: Array) -> Row:
         "flash kB": firmware.flash_bytes / 1e3,
         "arena kB": firmware.arena_bytes / 1e3 if firmware.arena_bytes else firmware.obstacles[0],
         "thousand cycles": (firmware.npu_cycles or 0) / 1e3,
-        "on the CPU": firmware.npu_error or left or "none",
+        "on the CPU": firmware.npu_error or left or ("none" if firmware.npu_cycles else ""),
     }
 
 
@@ -136,7 +136,7 @@ def _rows(models: Mapping[str, SmallModel]) -> Iterator[Row]:
                 with captured(1, 2):
                     content = make(model, calibration)
             except (AttnError, InternalError) as error:
-                yield row | {"error": str(error.__cause__ or error)[:90]}
+                yield row | {"score": f"no file: {str(error.__cause__ or error)[:70]}"}
                 continue
             seconds = time.perf_counter() - start
             yield row | measured(content, x, y, expected) | {"export s": seconds}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,9 @@ from attn_runtime.arrays import Array, Arrays
 
 HIDDEN = -1e30
 QUICK_GELU = 1.773  # x * sigmoid(this * x) is within 0.014 of GELU
+# For u <= 0, sigmoid(SLOPE * u - SHIFT) follows exp(u) to 0.4% of its top. A larger shift is closer, but
+# leaves so few steps that the runtimes' tables, which differ by one, would give different answers.
+EXP_SLOPE, EXP_SHIFT = 1.041, 2.7
 
 
 def images(x: Tensor) -> Tensor:
@@ -56,7 +60,9 @@ def _sigmoid(node: Node, x: Tensor) -> Tensor:
     """Its option may name the function that it stands for. That is the reference, so its error is counted."""
     if node.option == "gelu":
         return tf.math.erfc(x * (-(0.5**0.5) / QUICK_GELU)) / 2
-    return tf.exp(tf.minimum(x, 0)) if node.option == "exp" else tf.sigmoid(x)
+    if node.option == "exp":
+        return tf.exp((tf.minimum(x, 0) + EXP_SHIFT) / EXP_SLOPE) / (1 + math.exp(EXP_SHIFT))
+    return tf.sigmoid(x)
 
 
 def _norm(node: Node, x: Tensor) -> Tensor:

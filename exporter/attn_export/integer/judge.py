@@ -15,7 +15,7 @@ from attn_runtime.bundle.signature import Role
 from attn_runtime.verify.measures import decibels, energy
 
 # Values of all tensors together: in one batch, to find the sensitivities on, and to fit the weights on.
-BATCH_VALUES, PROFILED_VALUES, FITTED_VALUES = 16 << 20, 64 << 20, 128 << 20
+BATCH_VALUES, PROFILED_VALUES, FITTED_VALUES = 16 << 20, 64 << 20, 96 << 20
 MIN_SAMPLES, MIN_PROBABILITY = 8, 1e-3
 
 

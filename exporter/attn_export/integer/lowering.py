@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attn_export.integer import operations as ops
-from attn_export.integer.evaluation import QUICK_GELU
+from attn_export.integer.evaluation import EXP_SHIFT, EXP_SLOPE, QUICK_GELU
 from attn_export.integer.graph import IntegerGraph, Node
 from attn_export.integer.simplify import columns, simplified
 from attn_export.quantize.plan import Window
 
 GELU_LINEAR, GELU_CUBIC = 1.5957691, 0.0713548  # the tanh form, as a sigmoid
-EXP_SHIFT = 4.0  # a sigmoid is within 2% of the exponential below this, and 16 bits leave 590 steps
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Style:
     """The forms that cost more, and are used where they are worth it."""
 
     head_by_head: bool = False  # only one head's scores are in memory at a time, and each has its own grids
-    spelled_softmax: bool = False
+    spelled_softmax: bool = False  # fewer cycles on an NPU, in more memory
     cubic_gelu: bool = False
     two_step_norms: bool = False  # for tokens that are far quieter than others
     two_part_weights: bool = False  # attention weights as a fine and a coarse int8
@@ -67,8 +66,9 @@ def _spelled_softmax(query: Node, key: Node) -> Node:
 def _context(query: Node, key: Node, value: Node, keep: Node | None, style: Style) -> Node:
     """`value` has its keys last."""
     in_two_parts = style.two_part_weights
-    is_own = style.spelled_softmax and not keep and query.shape[-2] > 1
-    weights = _spelled_softmax(query, key) if is_own else ops.softmax(ops.matmul(query, key), keep)
+    weights = (
+        _spelled_softmax(query, key) if style.spelled_softmax else ops.softmax(ops.matmul(query, key), keep)
+    )
     parts = [weights]
     if in_two_parts:  # one int8 has a step of 1/256, which erases attention that is spread over many keys
         knee = max(1 / 16, 1.75 / weights.shape[-1])
@@ -84,6 +84,10 @@ def _context(query: Node, key: Node, value: Node, keep: Node | None, style: Styl
 def _attention(node: Node, style: Style) -> Node:
     query, key, value, *masks = node.inputs
     heads, keep = node.option, next(iter(masks), None)
+    if style.spelled_softmax and not keep and query.kind == "linear" and query.shape[1] > 1:
+        query = replace(query, values=query.values * EXP_SLOPE, bias=query.bias * EXP_SLOPE)
+    else:
+        style = replace(style, spelled_softmax=False)
     if not style.head_by_head:
         query, key, value = (
             ops.transpose(ops.reshape(one, [*one.shape[:2], heads, one.shape[2] // heads]), order)

@@ -82,13 +82,16 @@ def _by_sample(gradient: Array, change: Any) -> Array:
 def _clipping(profile: Profile, value: Array, gradient: Array) -> Iterator[tuple[int, int, Array]]:
     """Each sample's first-order error for each end and shrink. A sample's clipped values err together."""
     value, gradient = value.reshape(len(value), -1), gradient.reshape(len(value), -1)
-    for side, end in enumerate(profile.ends.astype(np.float32)):
-        rows, places = np.nonzero(value / (end or np.inf) > SHRINKS[-1])
-        values, gradients = value[rows, places], gradient[rows, places]
-        for index in range(len(SHRINKS) - 1, 0, -1):
-            beyond = values / (end or np.inf) > SHRINKS[index]
-            rows, values, gradients = rows[beyond], values[beyond], gradients[beyond]
-            yield side, index, np.bincount(rows, gradients * (end * SHRINKS[index] - values), len(value))
+    # One pass sums by sample, and by hundredth of the way to each end. Bins from 100 on are above 0.
+    low, high = (np.float32(100 / abs(end)) if end else 0 for end in profile.ends)
+    bins = (np.minimum(value, 0) * low + np.maximum(value, 0) * high + 100).clip(0, 199).astype(np.intp)
+    bins += 200 * np.arange(len(value))[:, None]
+    sums = [np.bincount(bins.ravel(), one.ravel(), 200 * len(value)) for one in (gradient, gradient * value)]
+    for side, end in enumerate(profile.ends):
+        outwards = np.reshape(sums, (2, -1, 2, 100))[:, :, side, :: 1 if side else -1]
+        for index, shrink in enumerate(SHRINKS):
+            gradients, products = outwards[..., round(100 * shrink) :].sum(-1)
+            yield side, index, end * shrink * gradients - products
 
 
 def _clipping_through(
@@ -158,9 +161,12 @@ def observe(
     for node in (one for one in graph.nodes if not one.is_discrete):
         profile, value, gradient = profiles[node], np.asarray(values[node]), gradients[node]
         reader, *others = graph.readers[node]
+        errors: Iterable[tuple[int, int, Array]] = ()
         if reader and not others and reader.kind in ("softmax", "sigmoid", "tanh"):
             inputs = [values[one] for one in reader.inputs]
             errors = _clipping_through(profile, reader, inputs, values[reader], gradients[reader])
+        elif node.kind in ("reshape", "transpose") and len(graph.readers[node.inputs[0]]) == 1:
+            profile.clipping = profiles[node.inputs[0]].clipping  # the same values
         else:
             errors = _clipping(profile, value, gradient)
         for side, index, error in errors:

@@ -14,8 +14,9 @@ import tensorflow as tf
 
 from attn_export.decompositions.registry import DECOMPOSITIONS, decomposed
 from attn_export.integer import operations as ops
+from attn_export.integer.arithmetic import Lookup, Unsupported, as_node
 from attn_export.integer.graph import IntegerGraph, Node, claim
-from attn_export.integer.operators import Lookup, Unsupported, as_node, dilated_convolution, translated
+from attn_export.integer.operators import dilated_convolution, translated
 from attn_export.model import scores
 from attn_export.model.dataflow import SHAPES
 from attn_export.model.original import Tensor, Tensors
