@@ -30,7 +30,8 @@ def _reduction(kind: str, operation: Any, x: Node, axes: Any) -> Node:
     return ops.affine(made, x.size // made.size) if kind == "sum" else made
 
 
-def _matmul(operation: Any, left: Node, right: Node) -> Node:
+def _matmul(operation: Any, *operands: Any) -> Node:
+    left, right = map(as_node, operands)
     names = ("transpose_a", "transpose_b") if operation.type == "MatMul" else ("adj_x", "adj_y")
     turn_left, turn_right = map(operation.get_attr, names)
     return ops.matmul(ops.swap(left) if turn_left else left, right if turn_right else ops.swap(right))
@@ -172,10 +173,10 @@ def _pad(operation: Any, x: Node, margins: Any, filler: Any = 0) -> Node:
 
 # These get every input as it is.
 _ANY_INPUTS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("GatherV2", "ResourceGather"), _gather),
-    **dict.fromkeys(
-        ("MatMul", "BatchMatMulV2", "BatchMatMulV3"), lambda op, *pair: _matmul(op, *map(as_node, pair))
-    ),
+    **arithmetic.ANY_INPUTS,
+    "GatherV2": _gather,
+    "ResourceGather": _gather,
+    **dict.fromkeys(("MatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
     "Einsum": lambda op, *operands: _einsum(op, *map(as_node, operands)),
     "ConcatV2": lambda op, *inputs: ops.concat(list(map(as_node, inputs[:-1])), int(inputs[-1])),
     "Pack": _pack,
@@ -183,6 +184,7 @@ _ANY_INPUTS: dict[str, Callable[..., Any]] = {
 }
 # These get a node first.
 _NODE_FIRST: dict[str, Callable[..., Any]] = {
+    **arithmetic.NODE_FIRST,
     **dict.fromkeys(("ExpandDims", "Reshape", "Squeeze"), lambda op, x, *rest: x),
     "Transpose": lambda op, x, order: ops.transpose(x, (known(order) % len(x.shape)).tolist()),
     **dict.fromkeys(("Slice", "StridedSlice"), _slice),
@@ -198,10 +200,6 @@ _NODE_FIRST: dict[str, Callable[..., Any]] = {
     "MaxPool": partial(_pool, "max_pool"),
     "AvgPool": partial(_pool, "avg_pool"),
 }
-
-
-_ANY_INPUTS |= arithmetic.ANY_INPUTS
-_NODE_FIRST |= arithmetic.NODE_FIRST
 
 
 def translated(operation: Any, inputs: Sequence[Any]) -> list[Node]:
