@@ -35,9 +35,8 @@ from attn_runtime.verify.measures import decibels
 # How much clipping counts on inputs unlike the data. A layer's int8 input has no steps to spare for them.
 UNLIKE_SHARE, LAYER_UNLIKE_SHARE = 0.1, 0.002
 REACH_SAMPLES = 64
-_PRICES = np.geomspace(
-    1 / 300, 3, 9
-)  # of the error, as a share of the cycles for the least error there can be
+# Prices of error to try, as the share of all cycles that the least error there can be would cost.
+_PRICES = np.geomspace(1 / 300, 3, 9)
 
 
 class Goal(NamedTuple):

@@ -76,9 +76,8 @@ def total_cycles(graph: IntegerGraph, widths: Widths) -> float:
 def cheapest(graph: IntegerGraph, errors: Errors, price: float, narrow: Collection[Node]) -> Widths:
     """The widths with the least cycles + `price` * error. Those in `narrow` must be 8."""
     number = {node: 2 + 3 * index for index, node in enumerate(graph.nodes)}
-    edges: list[
-        tuple[int, int, float]
-    ] = []  # cut if the first is 16 bits wide and the second 8; 0 is 16, 1 is 8
+    # An edge is cut if its start is 16 bits wide and its end 8. Point 0 is 16, and point 1 is 8.
+    edges: list[tuple[int, int, float]] = []
     for node, at in number.items():
         extra = math.inf if node in narrow else cycles(node, 16) - cycles(node, 8)
         edges += [(0, at, price * errors.own[node]), (at, 1, extra)]

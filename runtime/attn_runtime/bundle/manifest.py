@@ -69,9 +69,7 @@ class Variant:
     sites: dict[str, str]  # site -> how its weights are stored, read back from the file
     quantization: dict[str, tuple[float, int]] = field(default_factory=dict)  # integer I/O: scale, zero
     integer_types: dict[str, str] = field(default_factory=dict)  # of the inputs, where that is not int8
-    bounds: dict[str, dict[str, Any]] = field(
-        default_factory=dict
-    )  # input -> what an integer-only file covers
+    bounds: dict[str, dict[str, Any]] = field(default_factory=dict)  # input -> what its integers cover
     room: float | None = None  # its ranges hold inputs this many times as far from their mean as the data
     suits_micro: bool = False
     parity: dict[str, Any] = field(default_factory=dict)

@@ -200,10 +200,8 @@ class _Micro(Interpreter):
         super().__init__(runtime, source, threads)
         assert not isinstance(source, bytes), "only a bundle says what the tensors are called"
         bundle, file = source
-        self._signature, arena = (
-            bundle.manifest.signature,
-            2 * bundle.manifest.variants[0].memory_bytes + MICRO_BYTES,
-        )
+        self._signature = bundle.manifest.signature
+        arena = 2 * bundle.manifest.variants[0].memory_bytes + MICRO_BYTES
         with self._loading():
             self._graph = self._module.runtime.Interpreter.from_bytes(bundle.read(file), arena_size=arena)
 
