@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import keras
 import numpy as np
 import pytest
 from keras import layers
@@ -36,6 +37,7 @@ const void *part(int index) { return parts[index]; }
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
+    keras.utils.set_random_seed(0)
     model, x = built(normal(40, 6, 5), lambda x: layers.Dense(3, name="out")(block(layers.Dense(16)(x))))
     model = type(model)(model.input, {"*/ broken": model.output})
     return attn_export.export(
