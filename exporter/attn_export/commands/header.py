@@ -15,6 +15,7 @@ import numpy as np
 from attn_export.bundle.destination import require_ours
 from attn_export.firmware import micro
 from attn_export.firmware.needs import micro_needs
+from attn_export.formats.model_file import ModelFile
 from attn_export.formats.reader import read_model
 from attn_runtime import __version__, inputs
 from attn_runtime.arrays import Array, replacing
@@ -40,8 +41,8 @@ class _Tensor:
     tolerance: int | None = None
 
 
-def _tensors(bundle: Bundle, runtime: str | None) -> list[_Tensor]:
-    """With the first stored sample, and the file's answer to it."""
+def _tensors(bundle: Bundle, file: ModelFile, runtime: str | None) -> list[_Tensor]:
+    """With a stored sample, and the file's answer to it."""
     model, recorded = load(bundle.path, runtime=runtime, threads=1), vectors.read(bundle)
     signature, variant = model.signature, model.variant
     last = recorded[vectors.INPUT][-1]
@@ -51,12 +52,12 @@ def _tensors(bundle: Bundle, runtime: str | None) -> list[_Tensor]:
     for index, spec in enumerate(signature.inputs):
         grid, bounds = variant.quantization.get(spec.name), variant.bounds.get(spec.name, {}).get("values")
         found.append(_Tensor("input", index, _label(spec.name), integers[spec.name], grid, bounds))
-    types = {one.name: one.dtype for one in read_model(bundle.read(variant.file), variant.file).outputs}
+    types, on_last = {one.name: one.dtype for one in file.outputs}, model.run(last)
     for index, spec in enumerate(signature.outputs):
         scale, zero = grid = variant.quantization[spec.name]
         answer = (np.rint(answers[spec.name] / scale) + zero).astype(types[spec.name])
         # Other kernels round differently, but sound ones stay as close to these as the original is.
-        pair = align(signature, spec, last, recorded[vectors.ORIGINAL][-1], model.run(last))
+        pair = align(signature, spec, last, recorded[vectors.ORIGINAL][-1], on_last)
         tolerance = math.ceil(2 * float(np.abs(pair.wanted - pair.got).max()) / scale) + 1
         found.append(_Tensor("output", index, _label(spec.name), answer, grid, tolerance=tolerance))
     return found
@@ -86,7 +87,8 @@ def write_header(
         raise AttnError(
             f"{variant.file} has {len(content) >> 20} MiB; a header takes at most {MAX_MODEL_BYTES >> 20}."
         )
-    firmware = micro_needs(read_model(content, variant.file), content)
+    model = read_model(content, variant.file)
+    firmware = micro_needs(model, content)
     if firmware.obstacles:
         raise AttnError(f"TFLite Micro does not suit {variant.file}: {'; '.join(firmware.obstacles)}.")
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
@@ -97,7 +99,7 @@ def write_header(
         version=__version__,
         firmware=firmware,
         methods={kind: micro.resolver_method(kind) for kind in firmware.operators},
-        tensors=_tensors(opened, runtimes.TFLITE_MICRO if firmware.is_measured else None),
+        tensors=_tensors(opened, model, runtimes.TFLITE_MICRO if firmware.is_measured else None),
         content=content,
     )
     with replacing(target) as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
@@ -24,7 +25,7 @@ class Firmware:
 
 
 def micro_needs(model: ModelFile, content: bytes) -> Firmware:
-    counts = {kind: sum(one.kind == kind for one in model.operators()) for kind in model.kinds()}
+    counts = dict(Counter(sorted(one.kind for one in model.operators())))
     found = Firmware(model.bytes, counts, micro.obstacles(model))
     if not found.obstacles:
         found = replace(found, arena_bytes=micro.estimated_arena(model))

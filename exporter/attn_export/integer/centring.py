@@ -13,9 +13,8 @@ from attn_export.integer.simplify import simplified
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.inputs import by_channel
 
-MAX_SPREAD = (
-    8  # between the deviations of raw channels; more would leave the loud ones' weights too few steps
-)
+# Between the deviations of raw channels. More would leave the loud ones' weights too few steps.
+MAX_SPREAD = 8
 MAX_VARIANCE_RATIO, FLOOR_SHARE = 12, 1 / 100
 
 
@@ -52,7 +51,9 @@ def centred_on_data(graph: IntegerGraph, feed: Arrays) -> IntegerGraph:
     def change(old: Node, new: Node) -> Node:
         if old.kind in ("linear", "conv") and old.inputs[0] in first:
             (x,) = old.inputs
-            return new.reading(levelled.setdefault(x, _levelled(new.inputs[0], tokens[x])))
+            if x not in levelled:
+                levelled[x] = _levelled(new.inputs[0], tokens[x])
+            return new.reading(levelled[x])
         if old.kind != "attention":
             return new
         query, *others = new.inputs

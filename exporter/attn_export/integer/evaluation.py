@@ -84,7 +84,7 @@ def _concat(node: Node, *parts: Tensor) -> Tensor:
 
 
 def _slice(node: Node, x: Tensor) -> Tensor:
-    return x[(..., *(slice(one.start, one.stop if one.stop >= 0 else None, one.step) for one in node.option))]
+    return x[(..., *(slice(one.start, one.stop, one.step) for one in node.option))]
 
 
 _KINDS: dict[str, Callable[..., Tensor]] = {
