@@ -196,3 +196,9 @@ def test_a_shifted_or_flat_sequence_is_right_or_refused(deploy):
         except AttnError:
             refused += 1
     assert 0 < refused < 6
+
+
+@pytest.mark.slow
+def test_16_bits_are_kept_from_tflite_runtime_even_where_they_would_load(export):
+    model, x = MODELS["convolutions"]()
+    assert export(model, calibration=x, activations=16, **INTEGER).models[0].runtimes == ("ai-edge-litert",)

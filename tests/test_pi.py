@@ -121,6 +121,12 @@ def test_every_kind_of_file(export, tmp_path, format, kind):
         assert_passes(check_emulated(bundle, "pi3", "bookworm-32", None, None), ["tflite-runtime"])
 
 
+def test_a_whole_model_in_int8_alone_on_tflite_runtime(export):
+    model, x = integer_models.MODELS["padded_text"]()
+    bundle = export(model, precision="integer-only", activations=8, calibration=x, min_snr=15).bundle
+    assert_passes(check_emulated(bundle, "pi3", "bookworm-32", None, None), ["tflite-runtime"])
+
+
 def test_a_trained_classifier(tmp_path):
     printed = run(sys.executable, ROOT / "examples/keras_classifier.py", tmp_path / "tflite").stdout
     assert [float(share) > 85 for share in re.findall(r"([\d.]+)%", printed)] == [True, True]

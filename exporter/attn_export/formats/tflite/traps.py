@@ -78,6 +78,8 @@ def _operator_traps(operator: Operator) -> Iterator[Trap]:
         yield Trap(REFUSED, _OLD, f"SLICE has {len(first.shape)} axes, and the limit is 5")
     elif kind == "EMBEDDING_LOOKUP" and per_channel:
         yield Trap(WRONG, _OLD, "EMBEDDING_LOOKUP with a scale per row loads and returns wrong values")
+    if kind != "QUANTIZE" and first and first.dtype == "int16" and first.scales and not first.is_constant:
+        yield Trap(WRONG, _OLD, "a model that computes in int16 can load and return noise")
     if kind == "SOFTMAX" and operator.outputs[0].dtype == "int8":
         yield Trap(
             CAUTION, _BOTH, "int8 SOFTMAX has a step of 1/256, which erases attention spread over many keys"
