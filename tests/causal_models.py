@@ -11,23 +11,24 @@ LENGTH, WIDTH, HEADS, WORDS = 24, 32, 4, 50
 DEPTH = WIDTH // HEADS
 
 
-def _sensor(length=LENGTH, name="x"):
+def sensor(length=LENGTH, name="x"):
     return keras.Input((length, 6), name=name)
 
 
-def _ids(length=LENGTH, name="x"):
+def ids(length=LENGTH, name="x"):
     return keras.Input((length,), dtype="int32", name=name)
 
 
-def _block(x, attention=None):
+def block(x, attention=None, merge=lambda: lambda pair: pair[0] + pair[1]):
     normal = layers.LayerNormalization()(x)
     stock = attention is None
-    x += (
+    attended = (
         layers.MultiHeadAttention(HEADS, DEPTH)(normal, normal, use_causal_mask=True)
         if stock
         else attention(normal)
     )
-    return x + layers.Dense(WIDTH)(layers.Dense(2 * WIDTH, "gelu")(layers.LayerNormalization()(x)))
+    x = merge()([x, attended])
+    return merge()([x, layers.Dense(WIDTH)(layers.Dense(2 * WIDTH, "gelu")(layers.LayerNormalization()(x)))])
 
 
 class LearnedPositions(layers.Layer):
@@ -96,49 +97,49 @@ class OwnAttention(layers.Layer):
 
 
 def _own(style):
-    x = _sensor()
-    return keras.Model(x, _block(_block(layers.Dense(WIDTH)(x), OwnAttention(style)), OwnAttention(style)))
+    x = sensor()
+    return keras.Model(x, block(block(layers.Dense(WIDTH)(x), OwnAttention(style)), OwnAttention(style)))
 
 
 def without_positions():
-    x = _sensor(None)
-    return keras.Model(x, layers.Dense(3)(_block(_block(layers.Dense(WIDTH)(x)))))
+    x = sensor(None)
+    return keras.Model(x, layers.Dense(3)(block(block(layers.Dense(WIDTH)(x)))))
 
 
 def learned_positions(mask_zero=False):
-    x = _ids(None)
-    return keras.Model(x, layers.Dense(WORDS, "softmax")(_block(_block(LearnedPositions(mask_zero)(x)))))
+    x = ids(None)
+    return keras.Model(x, layers.Dense(WORDS, "softmax")(block(block(LearnedPositions(mask_zero)(x)))))
 
 
 def our_layer():
-    x = _sensor()
+    x = sensor()
     attention = attn_export.SelfAttention(HEADS, WIDTH, causal=True)
-    return keras.Model(x, _block(Sinusoids()(layers.Dense(WIDTH)(x)), lambda one: attention(one)[0]))
+    return keras.Model(x, block(Sinusoids()(layers.Dense(WIDTH)(x)), lambda one: attention(one)[0]))
 
 
 def grouped_queries():
-    x = _ids()
+    x = ids()
     attention = layers.GroupQueryAttention(DEPTH, HEADS, 2)
     words = layers.Embedding(WORDS, WIDTH, mask_zero=True)(x)
     return keras.Model(
-        x, layers.RMSNormalization()(_block(words, lambda one: attention(one, one, use_causal_mask=True)))
+        x, layers.RMSNormalization()(block(words, lambda one: attention(one, one, use_causal_mask=True)))
     )
 
 
 def convolutions():
-    x = _sensor()
+    x = sensor()
     y = layers.BatchNormalization()(layers.Conv1D(WIDTH, 3, padding="causal", activation="relu")(x))
     y += layers.Conv1D(WIDTH, 3, padding="causal", dilation_rate=4)(y)
     y += layers.DepthwiseConv1D(4)(layers.ZeroPadding1D((3, 0))(y))
     y += layers.SeparableConv1D(WIDTH, 2, dilation_rate=2)(layers.ZeroPadding1D((2, 0))(y))
     y += layers.Conv1D(WIDTH, 2, padding="causal", groups=4)(y)
-    return keras.Model(x, layers.TimeDistributed(layers.Dense(3))(_block(y)))
+    return keras.Model(x, layers.TimeDistributed(layers.Dense(3))(block(y)))
 
 
 def recurrent():
-    x = _sensor()
+    x = sensor()
     y = layers.GRU(WIDTH, return_sequences=True)(layers.LSTM(WIDTH, return_sequences=True)(x))
-    y = layers.LSTM(4, return_sequences=True)(layers.SimpleRNN(8, return_sequences=True)(_block(y)))
+    y = layers.LSTM(4, return_sequences=True)(layers.SimpleRNN(8, return_sequences=True)(block(y)))
     return keras.Model(x, [y, ops.cumsum(y, axis=1)])
 
 
@@ -155,8 +156,8 @@ class LinearAttention(layers.Layer):
 
 
 def linear_attention():
-    x = _sensor(None)
-    return keras.Model(x, _block(layers.Conv1D(WIDTH, 2, padding="causal")(x), LinearAttention()))
+    x = sensor(None)
+    return keras.Model(x, block(layers.Conv1D(WIDTH, 2, padding="causal")(x), LinearAttention()))
 
 
 def frames():
@@ -169,7 +170,7 @@ def frames():
 
 def every_kind_of_state():
     """One attention layer comes last, so with a window it sees the last N of what the others make."""
-    x = _sensor(None)
+    x = sensor(None)
     y = layers.GRU(WIDTH, return_sequences=True, name="below")(layers.Conv1D(8, 3, padding="causal")(x))
     return keras.Model(x, layers.MultiHeadAttention(HEADS, DEPTH, name="top")(y, y, use_causal_mask=True))
 
@@ -181,17 +182,17 @@ class Shifted(layers.Layer):
 
 
 def shifts():
-    x = _sensor()
-    return keras.Model(x, _block(layers.Dense(WIDTH)(x), Shifted()))
+    x = sensor()
+    return keras.Model(x, block(layers.Dense(WIDTH)(x), Shifted()))
 
 
 def translator():
-    source, target = _ids(10, "source"), _ids(name="target")
+    source, target = ids(10, "source"), ids(name="target")
     memory = LearnedPositions()(source)
     memory += layers.MultiHeadAttention(HEADS, DEPTH)(memory, memory)
     summary = layers.GlobalAveragePooling1D()(memory)
     y = layers.GRU(WIDTH, return_sequences=True)(LearnedPositions()(target), initial_state=summary)
-    y = _block(y + layers.RepeatVector(LENGTH)(summary))
+    y = block(y + layers.RepeatVector(LENGTH)(summary))
     y += layers.MultiHeadAttention(HEADS, DEPTH)(y, memory)
     return keras.Model({"source": source, "target": target}, layers.Dense(WORDS)(y))
 
@@ -229,10 +230,10 @@ BUILDERS = {
 }
 
 
-def build(name):
+def build(name, builders=BUILDERS):
     """With weights large enough that every part shows in the output."""
     keras.utils.set_random_seed(0)
-    model, random = BUILDERS[name](), np.random.default_rng(0)
+    model, random = builders[name](), np.random.default_rng(0)
     for weight in model.trainable_weights:
         is_table = "embeddings" in weight.path
         weight.assign(weight + random.normal(0, 0.5 if is_table else 0.08, weight.shape))

@@ -12,6 +12,7 @@ import threading
 import numpy as np
 
 import attn_runtime
+from attn_runtime.bundle.hops import Pace
 from attn_runtime.interpreters import backends
 
 TRACED = ("attn_runtime", "interpreter.py", "onnxruntime", "contextlib")
@@ -68,6 +69,8 @@ def main(bundle, expected, window, rounds):
     (name,), length = (spec.name for spec in streams[0].signature.inputs), xs.shape[1]
     interrupter, suspects, outcomes = Interrupter(0), set(), set()
     choice, whole = interrupter.random.choice, {name: xs[:1, : streams[0].limit or 24], **data}
+    hops = model.bundle.manifest.entry("step").hops
+    pace = next(iter(hops.sequences.values())) if hops else Pace()
     answer = next(iter(model.run(whole).values()))
 
     def is_right(outputs, wanted):
@@ -76,8 +79,8 @@ def main(bundle, expected, window, rounds):
     def take(number, method, count):
         stream, at = streams[number], streams[number].position
         outputs = getattr(stream, method)(xs[number : number + 1, at : at + count])
-        first = at if method == "feed" else at + count - 1
-        assert is_right(outputs, ys[number : number + 1, first : at + count]), f"wrong at {at}"
+        wanted = ys[number : number + 1, pace.count(at) : pace.count(at + count)]
+        assert is_right(outputs, wanted if method == "feed" else wanted[:, -1:]), f"wrong at {at}"
         assert stream.position == at + count
 
     def trim(stream, count):

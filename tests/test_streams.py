@@ -401,7 +401,11 @@ class _Sorted(layers.Layer):
         ),
         (lambda y: _Centred(name="centred")(y), "'centred' looks ahead"),
         (lambda y: _Sorted(name="sorted")(y), "'sorted' cannot stream"),
-        (lambda y: layers.GlobalAveragePooling1D()(y), "an output for each position"),
+        (lambda y: layers.Flatten()(y), "a weight of its own for each position"),
+        (lambda y: y[:, 0], "one position, and not the last"),
+        (lambda y: ops.mean(y[:, -4:], 1), "a run of positions from the end"),
+        (lambda y: layers.MultiHeadAttention(2, 4, name="open")(y, y)[:, -1], "'open' looks ahead"),
+        (lambda y: layers.GRU(4, go_backwards=True, name="back")(y), "'back' looks ahead"),
     ],
 )
 def test_what_cannot_stream_is_refused_by_name(export, make, phrase):

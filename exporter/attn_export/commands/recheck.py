@@ -104,11 +104,12 @@ def check_data(
     model, opened = load(bundle, runtime=runtime, threads=threads, variant=variant), open_data(data, column)
     notes: list[str] = []
     with rebuilt(model.bundle, source, custom_objects, opened) as survey:
+        from attn_export.data.cases import expected_of
         from attn_export.data.samples import batches_of, samples_of
 
-        original = survey.original
+        original = replace(survey.original, stream=model.bundle.manifest.entries[1:])
         batches = batches_of(samples_of(opened, original, notes), original)
-        cases = (Case(batch, original.expected(batch)) for batch in batches)
+        cases = (Case(batch, expected_of(original, batch)) for batch in batches)
         pairs = ((case, answers(model, case.inputs, case.expected)) for case in cases)
         parity = compare_model(model, pairs)
     return CheckResult.of(model, "; ".join([opened.label, *(note.rstrip(".") for note in notes)]), parity, {})

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 
+import keras
 import numpy as np
 
 from attn_export.data.samples import batches_of
+from attn_export.data.synthetic import synthetic_samples
+from attn_export.model.keras_private import without_input_checks
 from attn_export.model.original import Original
+from attn_export.model.patches import overridden, walk
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Lengths, Role, Signature
-from attn_runtime.verify.measures import thin
+from attn_runtime.streams.names import STEP
+from attn_runtime.verify.answers import judged_midway, streamed_length
+from attn_runtime.verify.measures import MIDWAY, thin
 from attn_runtime.verify.parity import GRAPH_SAMPLES, Case
 
 MIN_ROWS = 2  # with fewer, an output that ignores its input could pass
@@ -31,10 +37,47 @@ def cases_of(samples: Sequence[Arrays], original: Original, values: int = JUDGED
     cases = []
     for _, own in sorted(groups.items(), key=lambda item: item[0]):
         answers = [
-            _thinned(original.expected(batch), values // len(samples)) for batch in batches_of(own, original)
+            _thinned(expected_of(original, batch), values // len(samples))
+            for batch in batches_of(own, original)
         ]
         cases.append(Case(inputs.concatenate(own), inputs.concatenate(answers)))
     return cases
+
+
+def expected_of(original: Original, batch: Arrays) -> Arrays:
+    """The original's outputs and, if a stream gives answers for the sequence so far, those halfway."""
+    outputs, step = original.expected(batch), next(iter(original.stream), None)
+    if not (step and step.hops and (names := judged_midway(step))):
+        return outputs
+    fed = [spec.name.removeprefix(f"{STEP}/") for spec in step.inputs]
+    rows = (inputs.take_rows(batch, [row]) for row in range(inputs.row_count(batch)))
+    lengths = np.array([step.hops.midway(streamed_length(step, row)) for row in rows])
+    outputs |= {MIDWAY + name: outputs[name].copy() for name in names}
+    for length in set(lengths.tolist()) - {0}:
+        early = _on_prefix(original, inputs.take_rows(batch, lengths == length), fed, length)
+        for name in names:
+            outputs[MIDWAY + name][lengths == length] = early[name]
+    return outputs
+
+
+def _on_prefix(original: Original, batch: Arrays, sequences: Collection[str], length: int) -> Arrays:
+    prefix = {name: array[:, :length] if name in sequences else array for name, array in batch.items()}
+    if any(spec.name in sequences and 1 in spec.length_axes for spec in original.signature.inputs):
+        return original.expected(prefix)
+    # Its input has a fixed length, which most layers do not need.
+    models = (one for one in walk(original.root).values() if isinstance(one, keras.Model))
+    with overridden((model, without_input_checks()) for model in models):
+        return original.run(original.forward, prefix)
+
+
+def takes_prefix(original: Original, sequences: Collection[str], length: int) -> bool:
+    """Whether the original answers for the first positions alone."""
+    sample = _resized(original.signature, next(synthetic_samples(original, 0)), original.signature.graphs[-1])
+    try:
+        _on_prefix(original, sample, sequences, length)
+    except Exception:  # users' layers may raise anything
+        return False
+    return True
 
 
 def for_every_graph(samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:

@@ -7,6 +7,7 @@ length, or pick an operator that some runtime gets wrong.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,5 @@ def unconvertible(original: Original, operations: Collection[str], reason: str) 
 
 
 def traced_lengths(signature: Signature) -> tuple[Any, ...]:
-    """One trace for each static graph, or a single one that leaves the free lengths open."""
-    if not signature.is_free:
-        return signature.graphs
-    return (tuple(None if axis.is_free else axis.lengths[0] for axis in signature.axes),)
+    """One trace for each static graph, but a free length is left open, and one trace serves all its sizes."""
+    return tuple(product(*((None,) if axis.is_free else axis.lengths for axis in signature.axes)))

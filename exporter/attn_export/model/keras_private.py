@@ -63,6 +63,11 @@ def input_conversion(graph: Any) -> tuple[str, Callable[[list[Any]], list[Any]]]
     return "_convert_inputs_to_tensors", graph._convert_inputs_to_tensors
 
 
+def without_input_checks() -> dict[str, Any]:
+    """The attributes that let a model take inputs of other shapes than it declares."""
+    return {"_assert_input_compatibility": lambda given: None}
+
+
 def with_lookup_table(layer: Any, table: Any) -> Any:
     """A twin of a lookup layer that asks `table.lookup` in place of its hash table."""
     twin = object.__new__(type(layer))

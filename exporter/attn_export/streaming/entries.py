@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from attn_export.data.cases import takes_prefix
 from attn_export.model.tf_private import scratch_graph
+from attn_export.model.tracing import LayerError
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
 from attn_export.streaming.causality import inputs_that_refuse_padding, require_causal
-from attn_export.streaming.graphs import Sequences, StreamTracer, in_step, placeholder
+from attn_export.streaming.graphs import StreamTracer, Trace, placeholder
+from attn_export.streaming.sequences import candidates, in_step
+from attn_export.streaming.step import Step
+from attn_runtime.bundle.hops import Hops, Pace
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
 from attn_runtime.streams.names import CACHE, LAST, NEW, START, STEP, distances_name
@@ -23,6 +28,66 @@ def _cache_sizes(length: int) -> tuple[int, ...]:
     return (*(size for size in sizes if size < length), length)
 
 
+def _derived(survey: Survey, draft: Plan) -> tuple[StreamTracer, Hops, Trace]:
+    """Along the first of the likely inputs for which the model has a step."""
+    errors = []
+    for sequences in candidates(survey.original.signature):
+        if sequences.length < 2:
+            raise AttnError("--stream needs room for earlier positions. Give a --seq-len of 2 or more.")
+        try:
+            tracer = StreamTracer(survey, draft, Dialect(), sequences)
+            hops, trace = tracer.find_hops()
+            if not survey.original.signature.only_streams:  # those models are ours, and causal
+                require_causal(survey.original, sequences, trace)
+            return tracer, hops, trace
+        except LayerError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _axes(step: Step) -> tuple[Axis, ...]:
+    is_free, count = not step.blocks, step.hops.count
+    chunks = sorted({1, min(CHUNK if is_free else min(step.blocks), count)})
+    axes = [Axis(NEW, tuple(chunks), pads=True, is_free=is_free)]
+    for axis, slots in sorted(step.cache_slots.items()):
+        if all(spec.name != distances_name(axis) for spec in step.inputs):
+            raise AttnError(
+                "the model's attention has no mask that is built from the length alone, so a stream could not "
+                "hide the empty places of its cache. Give it a causal one, or export without --stream."
+            )
+        axes.append(Axis(axis, _cache_sizes(slots) if axis == CACHE else (slots,), pads=True, is_free=True))
+    return tuple(axes)
+
+
+def _step_entry(survey: Survey, tracer: StreamTracer, hops: Hops, trace: Trace) -> Signature:
+    original, sequences, step = survey.original, tracer.sequences, trace.step
+    unpadded = (
+        set() if original.signature.only_streams else inputs_that_refuse_padding(original, sequences, trace)
+    )
+    own = {in_step(spec, hops.size) for spec in sequences.inputs if spec.name in unpadded}
+    inputs = tuple(replace(spec, least=1) if spec in own else spec for spec in step.inputs)
+    results = []
+    for spec in original.signature.outputs:
+        if spec.name in hops.answers:
+            results.append(
+                replace(spec, name=f"{STEP}/{spec.name}", shape=(BATCH, *trace.results[spec.name].shape[1:]))
+            )
+        elif spec.name in hops.sequences:
+            results.append(in_step(spec, hops.size // hops.sequences[spec.name].stride))
+    if any(spec.name == LAST for spec in inputs):
+        results = [replace(spec, shape=(BATCH, 1, *spec.shape[2:])) for spec in results]
+    shapes = {
+        spec.name: tuple(NEW if size in step.cache_slots else size for size in spec.shape) for spec in inputs
+    }
+    updates = [TensorSpec(state.update, "float32", shapes[state.input]) for state in step.state]
+    if hops.answers:
+        names = [spec.name for spec in sequences.inputs]
+        hops = replace(hops, checks_midway=takes_prefix(original, names, hops.midway(sequences.length)))
+    is_usual = hops.size == 1 and not hops.answers and set(hops.sequences.values()) <= {Pace()}
+    outputs, state = (*results, *updates), tuple(step.state)
+    return Signature(inputs, outputs, 1, _axes(step), STEP, state, hops=None if is_usual else hops)
+
+
 def with_stream(survey: Survey, draft: Plan) -> Survey:
     original, signature = survey.original, survey.original.signature
     if signature.batch > 1 and not original.any_batch:
@@ -30,49 +95,19 @@ def with_stream(survey: Survey, draft: Plan) -> Survey:
             f"--stream takes one sequence at a time, and the model fixes its batch at {signature.batch}. "
             "Build it without a batch size, and load its weights."
         )
-    sequences = Sequences.of(signature)
-    if sequences.length < 2:
-        raise AttnError("--stream needs room for earlier positions. Give a --seq-len of 2 or more.")
-    unpadded: set[str] = set()
-    if not signature.only_streams:  # those models are ours, and causal
-        require_causal(original, sequences)
-        unpadded = inputs_that_refuse_padding(original, sequences)
-
-    tracer, longest = StreamTracer(survey, draft, Dialect()), signature.sizes(signature.graphs[-1])
+    tracer, hops, trace = _derived(survey, draft)
+    entries, step = [_step_entry(survey, tracer, hops, trace)], trace.step
+    longest = signature.sizes(signature.graphs[-1])
     given = [
         replace(spec, name=f"{START}/{spec.name}")
         for spec in signature.inputs
-        if spec not in sequences.inputs
+        if spec not in tracer.sequences.inputs
     ]
-    step, outputs = tracer.dry_step()
     with scratch_graph():
         static = (
             replace(spec, shape=tuple(longest.get(size, size) for size in spec.shape)) for spec in given
         )
         started = tracer.start(step, {spec.name: placeholder(spec) for spec in static})
-    own = {in_step(spec) for spec in sequences.inputs if spec.name in unpadded}
-    inputs = tuple(replace(spec, least=1) if spec in own else spec for spec in step.inputs)
-    names = {spec.name for spec in inputs}
-    results = [spec for spec in map(in_step, sequences.outputs) if spec.name in outputs]
-    results = [
-        replace(spec, shape=(BATCH, 1, *spec.shape[2:])) if LAST in names else spec for spec in results
-    ]
-    shapes = {
-        spec.name: tuple(NEW if size in step.cache_slots else size for size in spec.shape) for spec in inputs
-    }
-    updates = [TensorSpec(state.update, "float32", shapes[state.input]) for state in step.state]
-    # State other than a cache, such as a recurrent layer's, can advance only one position in a step.
-    chunks = (1, min(CHUNK, sequences.length)) if all(state.axis for state in step.state) else (1,)
-    axes = [Axis(NEW, chunks, pads=True, is_free=len(chunks) > 1)]
-    for axis, slots in sorted(step.cache_slots.items()):
-        if distances_name(axis) not in names:
-            raise AttnError(
-                "the model computes its causal mask from its input, so a stream could not hide the empty "
-                "places of its cache. Build the mask from the length alone, or export without --stream."
-            )
-        axes.append(Axis(axis, _cache_sizes(slots) if axis == CACHE else (slots,), pads=True, is_free=True))
-    entries = [Signature(inputs, (*results, *updates), 1, tuple(axes), STEP, tuple(step.state))]
-
     if started and not given:
         raise AttnError(
             "an output of the model does not depend on its input. Remove it, or export without --stream."

@@ -18,8 +18,10 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
 from attn_export.streaming.layers import streamable_calls
 from attn_export.streaming.markers import MARK, MarkerDialect
+from attn_export.streaming.values import CannotStream, LooksAhead
 from attn_runtime.arrays import Array
 
+MAKE_CAUSAL = "Make it causal (use_causal_mask=True, padding='causal', no Bidirectional) and train again"
 _OF_SHAPE: dict[str, Any] = {
     "Shape": lambda shape, dtype: np.array(shape, dtype),
     "Size": lambda shape, dtype: np.array(np.prod(shape), dtype),
@@ -27,6 +29,12 @@ _OF_SHAPE: dict[str, Any] = {
     "ZerosLike": np.zeros,
     "OnesLike": np.ones,
 }
+
+
+def looking_ahead(where: str, reason: str, advice: str = MAKE_CAUSAL) -> LayerError:
+    return LayerError(
+        f"{where} looks ahead: {reason}, and --stream needs a causal model. {advice}, or export without --stream."
+    )
 
 
 def retrace(operation: Any, inputs: Sequence[Any]) -> list[Tensor]:
@@ -63,20 +71,26 @@ class FullGraph:
         for operation in self.recording.graph.get_operations():
             reads = [tensor.op for tensor in operation.inputs] if operation in needed else []
             if operation.type in _OF_SHAPE and not operation.inputs[0].shape.is_fully_defined():
-                raise self.refusal(operation, "a shape in it depends on the input's values")
+                raise self.refusal(operation, CannotStream("a shape in it depends on the input's values"))
             if any(one in self.streamed for one in reads):
                 self.streamed[operation] = None
             elif any(one in self.given for one in reads):
                 self.given[operation] = None
             elif operation in needed or operation.type in _OF_SHAPE:
                 constant.append(operation)
+        read = (tensor for operation in (*self.streamed, *self.given) for tensor in operation.inputs)
+        self.read = {tensor.ref() for tensor in (*read, *self.outputs.values())}
         self.constants = self._evaluated(constant)
 
-    def refusal(self, operation: Any, reason: str) -> LayerError:
+    def refusal(self, operation: Any, error: CannotStream) -> LayerError:
+        if isinstance(error, LooksAhead):
+            operation = error.operation or operation
         path = self.recording.owners.get(operation)
         is_root = path is None or self.recording.layers[path] is next(iter(self.recording.layers.values()))
         where = "the model's own code" if is_root and len(self.recording.layers) > 1 else f"layer {path!r}"
-        return LayerError(f"{where} cannot stream: {reason}. Change it, or export without --stream.")
+        if isinstance(error, LooksAhead):
+            return looking_ahead(where, str(error))
+        return LayerError(f"{where} cannot stream: {error}. Change it, or export without --stream.")
 
     def retrace(self, operation: Any, inputs: Sequence[Any], dialect: Dialect) -> list[Tensor]:
         if operation.type == MARK:
@@ -85,14 +99,15 @@ class FullGraph:
         if operation.type == "ResourceGather":  # its table is a constant here, and no longer a variable
             return [tf.gather(*inputs, batch_dims=operation.get_attr("batch_dims"))]
         if inner_graphs(operation):
-            raise self.refusal(operation, "it has a loop, a condition or a tf.function of its own")
+            raise self.refusal(
+                operation, CannotStream("it has a loop, a condition or a tf.function of its own")
+            )
         return retrace(operation, inputs)
 
     def _evaluated(self, operations: Sequence[Any]) -> dict[Any, Array]:
         """The constants that other operations read, by `Tensor.ref()`."""
-        read = (tensor for operation in (*self.streamed, *self.given) for tensor in operation.inputs)
         own = set(operations)
-        wanted = {tensor.ref() for tensor in (*read, *self.outputs.values()) if tensor.op in own}
+        wanted = [one for one in self.read if one.deref().op in own]
         captured = {inner.op: outer for outer, inner in self.recording.graph.captures}
 
         def compute() -> list[Tensor]:

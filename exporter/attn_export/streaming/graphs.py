@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -14,111 +15,125 @@ from attn_export.model.tf_private import scratch_graph
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
+from attn_export.streaming import history, summaries
 from attn_export.streaming.full_graph import FullGraph
-from attn_export.streaming.rules import along_axes, elementwise, products, shapes
+from attn_export.streaming.markers import MARK
+from attn_export.streaming.rules import along_axes, elementwise, products, shapes, sliding
+from attn_export.streaming.sequences import Sequences, in_step
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import CannotStream, Chunk, Static, Value
+from attn_export.streaming.values import (
+    Answer,
+    CannotStream,
+    Chunk,
+    Clock,
+    LooksAhead,
+    Scores,
+    Static,
+    Value,
+    opened,
+)
+from attn_runtime.bundle.hops import Hops, Pace
 from attn_runtime.bundle.signature import BATCH, Role, Signature, TensorSpec
-from attn_runtime.errors import AttnError
 from attn_runtime.streams.names import NEW, START, STEP
 
-RULES: dict[str, Any] = {**along_axes.RULES, **elementwise.RULES, **products.RULES, **shapes.RULES}
+RULES: dict[str, Any] = {
+    kind: rule
+    for rules in (along_axes, elementwise, products, shapes, sliding)
+    for kind, rule in rules.RULES.items()
+}
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """Which of a model's tensors have the stream's positions as their second axis."""
-
-    length: int
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-
-    @classmethod
-    def of(cls, signature: Signature) -> Sequences:
-        """The stream runs along the size that an input and an output both have as their second axis."""
-        sizes = {spec.shape[1] for spec in signature.inputs if spec.shape[1:]} - {None, 1}
-        candidates = [
-            spec for spec in signature.outputs if spec.role is not Role.ATTENTION and spec.shape[1:]
-        ]
-        found = [spec.shape[1] for spec in candidates if spec.shape[1] in sizes]
-        if not found:
-            given, made = (
-                ", ".join(spec.shape_text() for spec in side)
-                for side in (signature.inputs, signature.outputs)
-            )
-            raise AttnError(
-                f"--stream needs an output for each position, and the model takes {given} and gives {made}. "
-                "End it before it pools or picks the last position, or export without --stream."
-            )
-        size = min(found, key=lambda one: isinstance(one, int))  # a free axis, if there is one
-        inputs, outputs = (
-            tuple(spec for spec in side if spec.shape[1:2] == (size,))
-            for side in (signature.inputs, candidates)
-        )
-        return cls(signature.sizes(signature.graphs[-1]).get(size, size), inputs, outputs)  # type: ignore[arg-type]
-
-
-def in_step(spec: TensorSpec) -> TensorSpec:
-    return replace(spec, name=f"{STEP}/{spec.name}", shape=(BATCH, NEW, *spec.shape[2:]))
+class Trace(NamedTuple):
+    step: Step
+    results: dict[str, Chunk | Answer]  # the outputs that a step gives
+    values: dict[Any, Value]  # of every streamed tensor, by `Tensor.ref()`
 
 
 def placeholder(spec: TensorSpec) -> Tensor:
-    sizes: dict[Any, Any] = {BATCH: 1, NEW: 1}  # any other axis is a cache's, and stays open
+    sizes: dict[Any, Any] = {BATCH: 1, NEW: 2}  # any other axis is a cache's, and stays open
     shape = [sizes.get(size) if isinstance(size, str) else size for size in spec.shape]
     return tf.compat.v1.placeholder(spec.dtype, shape)
 
 
+def by_reading(length: int) -> Hops:
+    return Hops(1, 0, length, {}, {})
+
+
+def _hops_of(trace: Trace) -> Hops:
+    """Hops end where the answers' last position does, or else the slowest output's."""
+    size, summarised = trace.step.hops.size, trace.step.summarised
+    clocks = {name: one.clock for name, one in trace.results.items() if isinstance(one, Chunk)}
+    slowest = max(clocks.values(), key=lambda clock: (clock.pace.stride, clock.end), default=trace.step.clock)
+    offset = -max(clock.end for clock in summarised or [slowest]) % size
+    end = max(clock.end for clock in {*summarised, *clocks.values()} or [slowest])
+    first = max((clock.pace.first for clock in summarised), default=1)
+    answers = dict.fromkeys(
+        (name for name in trace.results if name not in clocks), Pace(size, first + -(first + offset) % size)
+    )
+    sequences = {name: clock.pace for name, clock in clocks.items()}
+    return Hops(size, offset, -(-(end + offset) // size), sequences, answers)
+
+
 class StreamTracer:
-    def __init__(self, survey: Survey, plan: Plan, dialect: Dialect) -> None:
-        signature, self._dialect = survey.original.signature, dialect
-        self.sequences = Sequences.of(signature)
-        results = [spec.name for spec in signature.outputs if spec.role is not Role.ATTENTION]
-        self.graph = FullGraph(survey, plan, dialect, [spec.name for spec in self.sequences.inputs], results)
+    def __init__(self, survey: Survey, plan: Plan, dialect: Dialect, sequences: Sequences) -> None:
+        self.sequences, self._dialect = sequences, dialect
+        results = [spec.name for spec in survey.original.signature.outputs if spec.role is not Role.ATTENTION]
+        self.graph = FullGraph(survey, plan, dialect, [spec.name for spec in sequences.inputs], results)
 
-    def dry_step(self) -> tuple[Step, Tensors]:
-        """A step of one position, traced only to learn which inputs, state and outputs a step has."""
+    def dry_trace(self, hops: Hops) -> Trace:
+        """Traced only to learn which inputs, state and outputs a step has."""
         with scratch_graph():
-            return self.step(placeholder)
+            return self._trace(hops, placeholder)
 
-    def step(self, feed: Callable[[TensorSpec], Tensor]) -> tuple[Step, Tensors]:
+    def find_hops(self) -> tuple[Hops, Trace]:
+        """Each stride that a trace meets lengthens the hop, and a whole trace shows where hops end."""
+        hops = by_reading(self.sequences.length)
+        while True:
+            try:
+                trace = self.dry_trace(hops)
+            except history.LongerHop as longer:
+                hops = replace(hops, size=math.lcm(hops.size, longer.stride))
+                continue
+            found = _hops_of(trace)
+            return found, trace if (found.offset, found.count) == (0, hops.count) else self.dry_trace(found)
+
+    def _trace(self, hops: Hops, feed: Callable[[TensorSpec], Tensor]) -> Trace:
         graph = self.graph
-        step = Step(graph, self._dialect, self.sequences.length, feed)
+        step = Step(graph, self._dialect, self.sequences.length, hops, feed)
         values: dict[Any, Value] = {}
         for spec in self.sequences.inputs:
-            source = graph.inputs[spec.name]
-            values[source.ref()] = Chunk(step.input(in_step(spec)), tuple(source.shape), 1)
+            source, rows = graph.inputs[spec.name], step.input(in_step(spec, hops.size))
+            rows = tf.reshape(rows, opened(source.shape, 1)) if hops.size > 1 else rows
+            values[source.ref()] = Chunk(rows, tuple(source.shape), 1, step.clock)
 
         def value_of(tensor: Tensor) -> Value:
-            if tensor.op not in graph.streamed:
-                return Static(tensor, graph.constants.get(tensor.ref()))
-            if tensor.ref() not in values:
-                raise graph.refusal(
-                    tensor.op, "its state after the last position is read, where only its sequence may be"
-                )
-            return values[tensor.ref()]
+            return values.get(tensor.ref()) or Static(tensor, graph.constants.get(tensor.ref()))
 
-        for operation in (one for one in graph.streamed if one.inputs):
-            try:
-                results = _stepped(step.at(operation), operation, list(map(value_of, operation.inputs)))
-            except CannotStream as reason:
-                raise graph.refusal(operation, str(reason)) from None
-            values |= {old.ref(): new for old, new in zip(operation.outputs, results, strict=False)}
+        results: dict[str, Chunk | Answer] = {}
+        try:
+            for operation in (one for one in graph.streamed if one.inputs):
+                made = _stepped(step, operation, list(map(value_of, operation.inputs)))
+                values |= {old.ref(): new for old, new in zip(operation.outputs, made, strict=True)}
+            for name, tensor in graph.outputs.items():
+                operation, value = tensor.op, value_of(tensor)
+                if isinstance(value, Answer):
+                    results[name] = value
+                elif isinstance(value, Chunk) and (value.axis == 1 or value.whole_for is not None):
+                    results[name] = history.plain(step, value)
+                elif not isinstance(value, Static):
+                    raise CannotStream(f"output {name!r} does not have the positions as its second axis")
+        except CannotStream as error:
+            raise graph.refusal(operation, error) from None
+        return Trace(step, results, values)
 
+    def step(self, hops: Hops, inputs: Tensors) -> Tensors:
+        step, results, _ = self._trace(hops, lambda spec: inputs[spec.name])
         outputs = {}
-        for name, tensor in graph.outputs.items():
-            value = value_of(tensor)
-            if (
-                isinstance(value, Chunk)
-                and value.axis == 1
-                and value.shape[1] == step.length
-                and not value.lead
-            ):
-                outputs[f"{STEP}/{name}"] = value.tensor
-            elif not isinstance(value, Static):
-                raise graph.refusal(
-                    tensor.op, f"output {name!r} does not have the positions as its second axis"
-                )
-        return step, outputs | step.updates
+        for name, value in results.items():
+            rate = step.on(value.clock).rate if isinstance(value, Chunk) else 1
+            tensor = tf.reshape(value.tensor, [1, -1, rate, *value.shape[2:]]) if rate > 1 else value.tensor
+            outputs[f"{STEP}/{name}"] = tensor
+        return outputs | step.updates
 
     def start(self, step: Step, inputs: Tensors) -> Tensors:
         """The outputs that are the same for every position, and the tensors that `step` asks to be given."""
@@ -144,15 +159,43 @@ class StreamTracer:
         }
 
 
+def _in_time(step: Step, values: list[Value]) -> tuple[Clock, list[Value]]:
+    """The sequences that meet in an operation, each delayed until the latest has the same position."""
+    timed = [one for one in values if isinstance(one, Chunk | Scores)]
+    clock = max((one.clock for one in timed), key=lambda one: one.pace.first)
+    if len({(one.clock, getattr(one, "lead", 0)) for one in timed}) == 1:
+        return clock, values
+    for one in timed:
+        is_alike = (one.clock.length, one.clock.pace.stride) == (clock.length, clock.pace.stride)
+        if not is_alike or (isinstance(one, Scores) and one.clock != clock):
+            raise CannotStream("it joins sequences of different lengths or strides")
+    return clock, [history.delayed(step, one, clock) if isinstance(one, Chunk) else one for one in values]
+
+
 def _stepped(step: Step, operation: Any, values: list[Value]) -> list[Value]:
+    if not all(output.shape.is_fully_defined() for output in operation.outputs):
+        raise CannotStream("a shape in it depends on the input's values")
+    if all(isinstance(one, Static) for one in values):  # it works on answers alone
+        inputs = [step.static(one) for one in values if isinstance(one, Static)]
+        made = step.graph.retrace(operation, inputs, step.dialect)
+        return [
+            Answer(old, None, tf.reshape(new, old.shape))
+            for old, new in zip(operation.outputs, made, strict=True)
+        ]
     chunk = values[0]
     if BEFORE_LOGITS in operation.name and isinstance(chunk, Chunk):
         return [replace(chunk, tensor=tf.gather(chunk.tensor, step.last, axis=chunk.axis))]
     if operation.type not in RULES:
         raise CannotStream(f"it uses {operation.type}, for which there is no step")
-    if not all(output.shape.is_fully_defined() for output in operation.outputs):
-        raise CannotStream("a shape in it depends on the input's values")
-    return list(RULES[operation.type](step, operation, values))
+    clock, values = _in_time(step, values)
+    # A summary changes with each position, so whatever meets one has to be computed again for all of them.
+    causes = [one.whole_for for one in values if isinstance(one, Chunk) and one.whole_for is not None]
+    if operation.type != MARK and (causes or any(isinstance(one, Answer) for one in values)):
+        cause = next(iter(causes), operation)
+        if any(isinstance(one, Scores) for one in values):
+            raise LooksAhead("its scores depend on a summary of the whole sequence", cause)
+        values = [summaries.whole(step, one, cause) if isinstance(one, Chunk) else one for one in values]
+    return list(RULES[operation.type](step.at(operation, clock), operation, values))
 
 
 def forwards(survey: Survey, plan: Plan, dialect: Dialect) -> list[tuple[Signature, Forward]]:
@@ -161,8 +204,13 @@ def forwards(survey: Survey, plan: Plan, dialect: Dialect) -> list[tuple[Signatu
     found = [] if original.signature.only_streams else [(original.signature, survey.lowered(plan, dialect))]
     if not original.stream:
         return found
-    tracer, (step, *start) = StreamTracer(survey, plan, dialect), original.stream
-    found.append((step, lambda inputs: tracer.step(lambda spec: inputs[spec.name])[1]))
+    (step, *start), signature = original.stream, original.signature
+    fed = {spec.name for spec in step.inputs}
+    sequences = Sequences.along(
+        signature, next(one for one in signature.inputs if f"{STEP}/{one.name}" in fed)
+    )
+    tracer, hops = StreamTracer(survey, plan, dialect, sequences), step.hops or by_reading(sequences.length)
+    found.append((step, partial(tracer.step, hops)))
     if start:
-        found.append((start[0], partial(tracer.start, tracer.dry_step()[0])))
+        found.append((start[0], partial(tracer.start, tracer.dry_trace(hops).step)))
     return found

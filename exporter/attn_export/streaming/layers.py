@@ -16,6 +16,8 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.recurrent import run_recurrence
 
 layers = keras.layers
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _RECURRENT = (
     layers.RNN,
     layers.SimpleRNN,
@@ -27,31 +29,40 @@ _RECURRENT = (
 )
 
 
-def _taps(layer: Any, x: Tensor) -> Tensor:
-    """[batch, seq, channels] -> [batch, seq, taps, channels]"""
-    (size,), (gap,) = layer.kernel_size, layer.dilation_rate
+def _grouped(layer: Any, inputs: Tensor) -> Tensor:
+    """A Conv1D with groups, which Keras hides in a compiled function."""
+    (size,), (gap,), (stride,), groups = layer.kernel_size, layer.dilation_rate, layer.strides, layer.groups
     reach = (size - 1) * gap
-    x = tf.pad(x, [(0, 0), (reach, 0), (0, 0)]) if layer.padding == "causal" else x
-    return tf.stack([x[:, tap * gap : x.shape[1] - reach + tap * gap] for tap in range(size)], 2)
-
-
-def _by_groups(taps: Tensor, kernel: Tensor, groups: int) -> Tensor:
-    """`kernel` is [taps, channels of a group, filters]."""
-    batch, length, size, _ = taps.shape
-    split = tf.reshape(taps, [batch, length, size, groups, -1])
+    x = tf.pad(inputs, [(0, 0), (reach, 0), (0, 0)]) if layer.padding == "causal" else inputs
+    taps = tf.stack([x[:, tap * gap : x.shape[1] - reach + tap * gap : stride] for tap in range(size)], 2)
+    split, kernel = tf.reshape(taps, [*taps.shape[:3], groups, -1]), layer.kernel
     y = tf.einsum("btkgc,kcgf->btgf", split, tf.reshape(kernel, [*kernel.shape[:2], groups, -1]))
-    return tf.reshape(y, [batch, length, -1])
+    y = tf.reshape(y, [*y.shape[:2], -1])
+    return layer.activation(y if layer.bias is None else y + layer.bias)
 
 
-def _convolution(layer: Any, inputs: Tensor) -> Tensor:
-    taps = _taps(layer, inputs)
-    if isinstance(layer, layers.Conv1D):
-        y = _by_groups(taps, layer.kernel, layer.groups)
-    else:
-        is_separable = isinstance(layer, layers.SeparableConv1D)
-        kernel = layer.depthwise_kernel if is_separable else layer.kernel
-        y = _by_groups(taps, tf.reshape(kernel, [kernel.shape[0], 1, -1]), inputs.shape[-1])
-        y = tf.matmul(y, layer.pointwise_kernel[0]) if is_separable else y
+def _dilated(layer: Any, inputs: Tensor) -> Tensor:
+    """A depthwise or separable convolution, for whose gaps TensorFlow moves positions into the batch."""
+    is_separable, is_1d = isinstance(layer, _SEPARABLE), len(inputs.shape) == 3
+    kernel = layer.depthwise_kernel if is_separable else layer.kernel
+    y = tf.raw_ops.DepthwiseConv2dNative(
+        input=tf.expand_dims(inputs, 1) if is_1d else inputs,
+        filter=tf.expand_dims(kernel, 0) if is_1d else kernel,
+        strides=[1] * 4,
+        padding=layer.padding.upper(),
+        dilations=[1, *(1, *layer.dilation_rate)[-2:], 1],
+    )
+    y = tf.squeeze(y, 1) if is_1d else y
+    if is_separable:
+        y = tf.matmul(y, tf.reshape(layer.pointwise_kernel, [-1, layer.filters]))
+    return layer.activation(y if layer.bias is None else y + layer.bias)
+
+
+def _dense(layer: Any, call: Callable[..., Tensor], inputs: Tensor, training: Any = None) -> Tensor:
+    """Keras would flatten the axes before the last, which in additive attention are queries and keys."""
+    if len(inputs.shape) < 4:
+        return call(inputs)
+    y = tf.matmul(inputs, layer.kernel)
     return layer.activation(y if layer.bias is None else y + layer.bias)
 
 
@@ -95,10 +106,14 @@ def _is_stock(layer: Any, *kinds: Any) -> bool:
 
 def streamable_calls(root: Any, dialect: Dialect) -> Iterator[tuple[Any, Callable[..., Any]]]:
     for layer in walk(root).values():
-        if _is_stock(layer, layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D):
-            is_valid = layer.padding != "same" or layer.kernel_size == (1,)
-            if is_valid and layer.strides == (1,) and layer.data_format == "channels_last":
-                yield layer, partial(_convolution, layer)
+        is_channels_last = getattr(layer, "data_format", None) == "channels_last"
+        if is_channels_last and _is_stock(layer, layers.Conv1D) and layer.groups > 1:
+            if layer.padding != "same" or layer.kernel_size == (1,):
+                yield layer, partial(_grouped, layer)
+        elif is_channels_last and _is_stock(layer, *_DEPTHWISE, *_SEPARABLE) and max(layer.dilation_rate) > 1:
+            yield layer, partial(_dilated, layer)
+        elif _is_stock(layer, layers.Dense):
+            yield layer, partial(_dense, layer, layer.call)
         elif _is_stock(layer, layers.TimeDistributed):
             yield layer, partial(_distributed, layer)
         elif _is_stock(layer, *_RECURRENT):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -20,9 +19,23 @@ MARK = "PyFuncStateless"  # TensorFlow infers nothing about it, and its `token` 
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    step: Step
+    sequences: int  # how many of the inputs are those; the others are its start
+    weights: int
+
+    def run(self, dialect: Dialect, *inputs: Tensor) -> list[Tensor]:
+        outputs, last = dialect.recur(
+            self.step, inputs[: self.sequences], inputs[self.sequences :], self.weights
+        )
+        return [outputs, *last]
+
+
+@dataclass(frozen=True)
 class Mark:
     run: Callable[..., Any]  # (a dialect, *inputs) -> its outputs, for inputs of any length
-    recurs: int = 0  # for a recurrence, how many of its inputs are sequences; `run` is then one step
+    recurrence: Recurrence | None = None
+    window: Window | None = None  # of a convolution over [batch, height, width, channels]
 
 
 class MarkerDialect(Dialect):
@@ -70,11 +83,13 @@ class MarkerDialect(Dialect):
         return self._deferred("gelu", x, x.shape, is_tanh, exact)
 
     def convolve(self, x: Tensor, projection: Projection, window: Window) -> Tensor:
-        windows = windows_of(x, window)
-        shape = [*windows.shape[:-1], len(projection.bias)]
-        if self._is_streamed(x):
-            return self._deferred("multiply", windows, shape, projection)
-        return self._deferred("convolve", x, shape, projection, window)
+        def run(dialect: Dialect, x: Tensor) -> Tensor:
+            if x.shape.is_fully_defined():
+                return dialect.convolve(x, projection, window)
+            return dialect.multiply(windows_of(x, window), projection)
+
+        shape = [*windows_of(x, window).shape[:-1], len(projection.bias)]
+        return self._marked(Mark(run, window=window), [x], shape)[0]
 
     def attend(
         self, operands: Sequence[Operand], layout: scores.HeadLayout, mask: scores.Mask, whole: bool
@@ -112,14 +127,6 @@ class MarkerDialect(Dialect):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         steps, batch = by_step[0].shape[:2]
         shapes = [batch, steps, math.prod(start[0].shape[1:])], *(one.shape for one in start)
-        if self._is_streamed(*by_step):
-            mark = Mark(step, recurs=len(by_step))
-        else:
-            mark = Mark(partial(_whole_recurrence, step, len(by_step), weights))
-        outputs, *last = self._marked(mark, [*by_step, *start], *shapes)
+        recurrence = Recurrence(step, len(by_step), weights)
+        outputs, *last = self._marked(Mark(recurrence.run, recurrence), [*by_step, *start], *shapes)
         return outputs, last
-
-
-def _whole_recurrence(step: Step, count: int, weights: int, dialect: Dialect, *inputs: Tensor) -> Any:
-    outputs, last = dialect.recur(step, inputs[:count], inputs[count:], weights)
-    return [outputs, *last]

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from attn_runtime.bundle.generation import Generation, Prompts
+from attn_runtime.bundle.hops import Hops, Pace
 from attn_runtime.bundle.migration import from_version_1
 from attn_runtime.bundle.signature import Axis, Role, Signature, State, TensorSpec
 from attn_runtime.bundle.task import (
@@ -165,6 +166,14 @@ def _tensor(fields: dict[str, Any]) -> Any:
     return _build(TensorSpec, fields, role=Role(fields["role"]))
 
 
+def _hops(fields: dict[str, Any]) -> Any:
+    paces = {
+        kind: {name: _build(Pace, pace) for name, pace in fields[kind].items()}
+        for kind in ("sequences", "answers")
+    }
+    return _build(Hops, fields, **paces)
+
+
 def _entry(fields: dict[str, Any]) -> Any:
     return _build(
         Signature,
@@ -173,6 +182,7 @@ def _entry(fields: dict[str, Any]) -> Any:
         state=tuple(_build(State, state) for state in fields["state"]),
         inputs=tuple(map(_tensor, fields["inputs"])),
         outputs=tuple(map(_tensor, fields["outputs"])),
+        hops=_hops(fields["hops"]) if fields.get("hops") else None,
     )
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from attn_runtime.bundle.hops import Hops
 from attn_runtime.errors import AttnError
 
 BATCH = "batch"
@@ -94,6 +95,7 @@ class Signature:
     name: str = MAIN
     state: tuple[State, ...] = ()
     only_streams: bool = False  # the file has no graph for it, so it is run through the step entry
+    hops: Hops | None = None  # of a step
 
     @property
     def lengths(self) -> tuple[int, ...]:

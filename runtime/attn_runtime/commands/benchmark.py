@@ -127,11 +127,12 @@ def time_calls(
 
 
 def time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float]:
-    """The latency of one position at each of a few lengths, and the rate at which the first were read."""
+    """The latency of one hop at each of a few lengths, and the rate at which the first positions were read."""
     _require_seconds(seconds)
     recorded = inputs.take_rows(vectors.read(model.bundle)[vectors.INPUT][-1], [0])
     stream, sequences = model.runner.stream_for(inputs.validate(model.signature, recorded)[0])
-    limit = stream_length(model.bundle.manifest)
+    limit, step = stream_length(model.bundle.manifest), model.bundle.manifest.entry(STEP)
+    hop = step.hops.size if step and step.hops else 1
     least = {one.name: one.least for one in stream.signature.inputs}
 
     def advance(rows: int) -> None:
@@ -140,14 +141,14 @@ def time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float
 
     latencies, rates = [], []
     lengths = sorted({min(length, limit // 2) for length in CONTEXTS})
-    advance(1)  # loads the graph
+    advance(hop)  # loads the graph
     for length in lengths:
-        steps = min(STEPS, limit - length)
+        steps = min(STEPS, (limit - length) // hop)
         times: list[float] = []
         for _ in _rounds(seconds / len(lengths), math.ceil(MIN_RUNS / steps)):
             stream.reset()
             rates.append(length / _time(partial(advance, length)))
-            times += [_time(partial(advance, 1)) for _ in range(steps)]
+            times += [_time(partial(advance, hop)) for _ in range(steps)]
         latencies.append(_latency(length, times))
     return tuple(latencies), float(np.median(rates))
 

@@ -13,7 +13,18 @@ from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import runtimes, workers
 from attn_runtime.interpreters.backends import Interpreter, Route
 from attn_runtime.interpreters.cache import KVCache, Update
-from attn_runtime.streams.names import ENTRY, LAST, NEW_DISTANCES, POSITIONS, START, STEP, distances_name
+from attn_runtime.streams.names import (
+    AGE,
+    COUNT,
+    ENTRY,
+    LAST,
+    NEW_DISTANCES,
+    POSITIONS,
+    START,
+    STEP,
+    distances_name,
+)
+from attn_runtime.streams.readings import padded
 
 MIN_SPARE, SPARE_SHARE = 32, 8  # a cache grows by that many slots, or by that part of its size
 MAX_CHUNK = 128  # positions at once in a resized graph; more gain little, as scores grow with the square
@@ -31,7 +42,10 @@ def stream_length(manifest: Manifest) -> int:
 
 
 class StepRunner:
-    """It holds nothing of a sequence: that is all in the `KVCache` that it is given."""
+    """It holds nothing of a sequence: that is all in the `KVCache` that it is given.
+
+    With a stride, each of its positions is a hop of readings.
+    """
 
     def __init__(
         self,
@@ -44,7 +58,12 @@ class StepRunner:
         step = manifest.entry(STEP)
         if step is None:
             raise AttnError("this bundle cannot stream. Export a causal model with --stream (stream=True).")
-        self.step_entry, self.start_entry, self.length = step, manifest.entry(START), stream_length(manifest)
+        self.step_entry, self.start_entry, self.readings = (
+            step,
+            manifest.entry(START),
+            stream_length(manifest),
+        )
+        self.length = step.hops.count if step.hops else self.readings
         self.input_names = {spec.name for spec in step.inputs}
         self._entries = [entry.name for entry in manifest.entries if not entry.only_streams]
         self._runtime, self._interpreter, self._resizes = (
@@ -52,6 +71,7 @@ class StepRunner:
             interpreter,
             runtimes.resizes(runtime, step),
         )
+        self._takes_any_count = self._resizes and step.axes[0].is_free
         # One position's work decides for all calls, as each count of threads is a copy of the weights.
         work = variant.multiply_adds / manifest.signature.batch / self.length
         self._threads = workers.threads_for(work, threads, lengths_vary=False)
@@ -65,8 +85,8 @@ class StepRunner:
         cache: KVCache | None = None,
         update: Update | None = None,
     ) -> Arrays:
-        if runtimes.resizes(self._runtime, entry):
-            graph = entry.graphs[0]
+        if self._resizes and entry is self.step_entry:
+            graph = entry.graphs[0] if self._takes_any_count else (graph[0], *entry.graphs[0][1:])
         if (entry.name, graph) not in self._routes:
             selector = {ENTRY: np.array([self._entries.index(entry.name)], np.int64)}
             # In a step, tflite-runtime's two thread pools spin against each other: twenty times as slow.
@@ -83,17 +103,20 @@ class StepRunner:
         chunk = 1 if every and LAST in self.input_names else self.step_entry.lengths[-1]
         if chunk == 1:
             return 1
-        # Once the window is full, each new position overwrites one that the position before it still reads.
-        count = min(waiting, MAX_CHUNK if self._resizes else chunk, max(cache.window - cache.position, 1))
-        return count if self._resizes or count * PADDED_SHARE > chunk else 1
+        count = min(waiting, MAX_CHUNK if self._takes_any_count else chunk, cache.window)
+        return count if self._takes_any_count or count * PADDED_SHARE > chunk else 1
 
-    def step(self, cache: KVCache, arrays: Arrays, count: int, more_follow: bool) -> Arrays:
-        """Outputs go by the step's own names, and may have padding after the first `count` positions."""
+    def step(
+        self, cache: KVCache, arrays: Arrays, count: int, more_follow: bool, keeps: bool = True
+    ) -> Arrays:
+        """Outputs go by the step's own names, and may have padding after the first `count` positions.
+
+        Unless it `keeps` them, the cache stays as it was.
+        """
         at, sizes = cache.position, cache.sizes
-        rows = count if self._resizes else self.step_entry.axes[0].fitting(count)
-        feed = {
-            f"{STEP}/{name}": one if rows == count else _padded(one, rows) for name, one in arrays.items()
-        }
+        rows = count if self._takes_any_count else self.step_entry.axes[0].fitting(count)
+        arrays = arrays if rows == count else padded(arrays, 0, rows - count)
+        feed = {f"{STEP}/{name}": one for name, one in arrays.items()}
         graph = (rows, *sizes)
         if sizes:
             feed |= self._distances(cache, rows)
@@ -105,7 +128,11 @@ class StepRunner:
             feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self.length - 1)[None]
         if LAST in self.input_names:
             feed[LAST] = np.array([count - 1], np.int32)
-        return self.call(self.step_entry, graph, feed, cache, Update(count, sizes))
+        if COUNT in self.input_names:
+            feed[COUNT] = np.array([count], np.int32)
+        if AGE in self.input_names:
+            feed[AGE] = np.array([min(at, self.length)], np.int32)
+        return self.call(self.step_entry, graph, feed, cache, Update(count, sizes) if keeps else None)
 
     def _cache_sizes(self, needed: int, spare: int, window: int) -> Lengths:
         axes = self.step_entry.axes[1:]
@@ -127,7 +154,3 @@ class StepRunner:
             far = ahead + behind
             distances[distances_name(axis)] = np.where(far < cache.window, far, hidden)
         return distances
-
-
-def _padded(array: Array, rows: int) -> Array:
-    return np.pad(array, [(0, 0), (0, rows - array.shape[1]), *[(0, 0)] * (array.ndim - 2)])

@@ -9,11 +9,12 @@ import numpy as np
 
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
+from attn_runtime.bundle.hops import Pace
 from attn_runtime.bundle.signature import Signature
 from attn_runtime.model import Model
 from attn_runtime.streams.names import STEP
-from attn_runtime.streams.stream import piece
-from attn_runtime.verify.measures import STREAMED, kept_tokens
+from attn_runtime.streams.readings import length_of, piece
+from attn_runtime.verify.measures import MIDWAY, STREAMED, kept_tokens
 
 PIECES = (1, 2, 1, 13, 1, 1, 70, 1)  # single positions, padded chunks and whole ones
 
@@ -21,34 +22,56 @@ PIECES = (1, 2, 1, 13, 1, 1, 70, 1)  # single positions, padded chunks and whole
 def judged_signature(model: Model) -> Signature:
     """With each output that a stream gives too, once more."""
     signature, step = model.signature, model.bundle.manifest.entry(STEP)
-    names = {spec.name for spec in step.outputs} if step and not signature.only_streams else ()
-    again = (
-        replace(spec, name=STREAMED + spec.name)
-        for spec in signature.outputs
-        if f"{STEP}/{spec.name}" in names
-    )
+    if not step or signature.only_streams:
+        return signature
+    names = {spec.name for spec in step.outputs}
+    streamed = [spec for spec in signature.outputs if f"{STEP}/{spec.name}" in names]
+    again = [replace(spec, name=STREAMED + spec.name) for spec in streamed]
+    again += [replace(spec, name=MIDWAY + spec.name) for spec in streamed if spec.name in judged_midway(step)]
     return replace(signature, outputs=(*signature.outputs, *again))
 
 
-def _streamed(model: Model, row: Arrays, whole: Arrays) -> Arrays:
-    """As far as the stream takes the row. From any padding that it refuses on, `whole` stands in."""
-    stream, sequences = model.runner.stream_for(row)
-    length = next(iter(sequences.values())).shape[1]
-    for spec in stream.signature.inputs:
-        if spec.least:
-            length = int(np.flatnonzero(~inputs.real_positions(sequences[spec.name])).min(initial=length))
-    outputs = {spec.name: whole[spec.name].copy() for spec in stream.signature.outputs}
-    for stop in (*takewhile(length.__gt__, accumulate(cycle(PIECES))), length):
-        if (start := stream.position) < stop:
-            for name, array in stream.feed(piece(sequences, start, stop)).items():
-                outputs[name][:, start:stop] = array
-    return {STREAMED + name: array for name, array in outputs.items()}
+def judged_midway(step: Signature) -> list[str]:
+    return list(step.hops.answers) if step.hops and step.hops.checks_midway else []
+
+
+def streamed_length(step: Signature, row: Arrays) -> int:
+    """How far a stream takes a row: up to any padding that it refuses."""
+    least = {spec.name: spec.least for spec in step.inputs}
+    sequences = {name: array for name, array in row.items() if f"{STEP}/{name}" in least}
+    length = length_of(sequences)
+    for name, array in sequences.items():
+        if least[f"{STEP}/{name}"]:
+            length = int(np.flatnonzero(~inputs.real_positions(array)).min(initial=length))
+    return length
+
+
+def _streamed(model: Model, step: Signature, row: Arrays, whole: Arrays) -> Arrays:
+    """From any padding that the stream refuses on, `whole` stands in."""
+    (stream, sequences), length, hops = model.runner.stream_for(row), streamed_length(step, row), step.hops
+    names = [spec.name for spec in stream.signature.outputs]
+    paces = hops.sequences if hops else dict.fromkeys(names, Pace())
+    outputs = {STREAMED + name: whole[name].copy() for name in names}
+    outputs |= {MIDWAY + name: whole[name] for name in judged_midway(step)}
+    size, middle = (hops.size, hops.midway(length) if hops.checks_midway else 0) if hops else (1, 0)
+    pieces = (count * size - size // 2 for count in cycle(PIECES))  # most end inside a hop
+    for stop in sorted({*takewhile(length.__gt__, accumulate(pieces)), middle, length} - {0}):
+        start = stream.position
+        for name, array in stream.feed(piece(sequences, start, stop)).items():
+            if name in paces:
+                outputs[STREAMED + name][:, paces[name].count(start) : paces[name].count(stop)] = array
+                continue
+            if stop == middle:
+                outputs[MIDWAY + name] = array
+            if stop == length_of(sequences):
+                outputs[STREAMED + name] = array
+    return outputs
 
 
 def _logits_at(model: Model, row: Arrays, expected: Arrays) -> Arrays:
     """Only at the positions that are compared; zeros elsewhere. Every other one is a step of its own."""
     stream, sequences = model.runner.stream_for(row)
-    (spec,), length = stream.signature.outputs, next(iter(sequences.values())).shape[1]
+    (spec,), length = stream.signature.outputs, length_of(sequences)
     logits = np.zeros((1, length, expected[spec.name].shape[2]), np.float32)
     for number, at in enumerate(kept_tokens(length, expected[spec.name].shape[1]).tolist()):
         if number % 2 and stream.position < at:
@@ -59,7 +82,8 @@ def _logits_at(model: Model, row: Arrays, expected: Arrays) -> Arrays:
 
 def answers(model: Model, given: Arrays, expected: Arrays) -> Arrays:
     """`expected` are the original's outputs, which may be thinned."""
-    if not model.bundle.manifest.entry(STEP):
+    step = model.bundle.manifest.entry(STEP)
+    if not step:
         return model.run(given)
     arrays, count, _ = inputs.validate(model.signature, given)
     rows = [inputs.take_rows(arrays, [row]) for row in range(count)]
@@ -68,5 +92,5 @@ def answers(model: Model, given: Arrays, expected: Arrays) -> Arrays:
         return parts[0] if count == 1 else inputs.concatenate(parts)
     whole = model.run(given)
     return whole | inputs.concatenate(
-        [_streamed(model, row, inputs.take_rows(whole, [at])) for at, row in enumerate(rows)]
+        [_streamed(model, step, row, inputs.take_rows(whole, [at])) for at, row in enumerate(rows)]
     )

@@ -15,6 +15,7 @@ MAX_DB = 200.0  # stands for "identical", since JSON has no infinity
 FEW_CHANNELS = 4
 FEW_STEPS, MAX_FLOOR = 32, 1 / 64
 STREAMED = "stream/"  # before an output's name: as a stream gives it
+MIDWAY = "midway/"  # before an answer's name: as a stream gives it halfway through the sequence
 
 
 def decibels(signal: float, noise: float) -> float:

@@ -56,8 +56,11 @@ def _entry(
         return simplified(converted).graph
 
     branches = {lengths: graph_at(lengths) for lengths in traced_lengths(signature)}
-    is_split = may_split and signature.name == STEP and signature.axes[0].is_free
-    for_one = graph_at((1, *next(iter(branches))[1:])) if is_split else None
+    for_one, first = None, next(iter(branches))
+    if signature.name == STEP and len(branches) > 1:
+        for_one = branches.pop(first)
+    elif signature.name == STEP and signature.axes[0].is_free and may_split:
+        for_one = graph_at((1, *first[1:]))
     return Entry(_choose(signature, inputs, branches), inputs, outputs, for_one)
 
 

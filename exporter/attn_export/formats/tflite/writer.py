@@ -54,7 +54,7 @@ def _entry(survey: Survey, dialect: TFLiteDialect, signature: Signature, forward
         narrow_broadcasts(Graph(model, subgraph))
         _reorder(subgraph)
     if signature.is_free:
-        fix_lengths(model, signature, graphs)
+        fix_lengths(model, signature, traced, graphs)
     for definition, lengths in zip(model.signatureDefs, graphs, strict=True):
         _restore_names(definition, model.subgraphs[definition.subgraphIndex], signature, lengths)
     return model

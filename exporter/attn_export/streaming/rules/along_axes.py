@@ -1,4 +1,4 @@
-"""Operations that work along some axes, and leave the others alone. Time has to be one of the others."""
+"""Operations that work along some axes. Unless time is one of them, they treat each position on its own."""
 
 from __future__ import annotations
 
@@ -9,11 +9,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from attn_export.streaming import history, summaries
 from attn_export.streaming.markers import MARK
-from attn_export.streaming.rules import scores
+from attn_export.streaming.rules import pairs, recurrences, scores
+from attn_export.streaming.rules.sliding import sliding
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Static, Value, constant_of
-from attn_runtime.streams.names import RECURRENT, SUM
+from attn_export.streaming.values import (
+    BY_PLACE,
+    MIXES,
+    CannotStream,
+    Chunk,
+    LooksAhead,
+    Scores,
+    Static,
+    Value,
+    constant_of,
+)
 
 
 def _per_position(
@@ -41,8 +52,12 @@ def _axes(operation: Any, value: Value) -> list[int]:
 def reduction(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     value, axes = values[0], _axes(operation, values[1])
     if isinstance(value, Scores):
+        if set(axes).isdisjoint(value.axes):
+            return [pairs.per_pair(step, operation, values, axes)]
         return [scores.over_keys(operation, value, axes)]
     assert isinstance(value, Chunk)
+    if value.axis in axes:
+        return [summaries.reduced(step, operation, value, axes)]
     keeps_axes = len(operation.outputs[0].shape) == len(value.shape)
     return _per_position(
         step, operation, values, axes, 0 if keeps_axes else -sum(axis < value.axis for axis in axes)
@@ -50,35 +65,53 @@ def reduction(step: Step, operation: Any, values: Sequence[Value]) -> list[Value
 
 
 def along_the_last(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    if isinstance(values[0], Scores) and operation.type == "Softmax":
-        return [scores.softmax(values[0])]
+    value = values[0]
+    if isinstance(value, Scores) and operation.type == "Softmax":
+        return [scores.softmax(value)]
+    if isinstance(value, Chunk) and operation.type == "Softmax" and value.axis == len(value.shape) - 1:
+        return [summaries.softmax(step, operation, value)]
     return _per_position(step, operation, values, [-1])
 
 
-def along_given(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    return _per_position(step, operation, values, _axes(operation, values[1]))
+def reverse(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
+    axes = _axes(operation, values[1])
+    if isinstance(values[0], Chunk) and values[0].axis in axes:
+        raise LooksAhead("it reads the sequence backwards")
+    return _per_position(step, operation, values, axes)
 
 
 def running_sum(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    chunk = values[0]
-    if (
-        not isinstance(chunk, Chunk)
-        or _axes(operation, values[1]) != [chunk.axis]
-        or operation.get_attr("reverse")
-    ):
-        return along_given(step, operation, values)
-    step.require_plain(chunk)
-    stored, update = step.carried(SUM, scores.without_lengths(step, chunk.shape, [chunk.axis]))
-    before = tf.cast(stored, chunk.tensor.dtype)
-    update(before + chunk.tensor)
-    return [replace(chunk, tensor=before if operation.get_attr("exclusive") else before + chunk.tensor)]
+    chunk, axes = values[0], _axes(operation, values[1])
+    if isinstance(chunk, Chunk) and axes == [chunk.axis]:
+        return [recurrences.running_sum(step, operation, chunk)]
+    return _per_position(step, operation, values, axes)
+
+
+def _picked(step: Step, operation: Any, chunk: Chunk, places: Any) -> Value:
+    """A gather along time: of the last position, or of frames, as `tf.signal.frame` makes them."""
+    if places.size == 1 and places.item() == chunk.shape[chunk.axis] - 1:
+        return summaries.answer(step, operation.outputs[0], summaries.last_position(step, chunk))
+    if not places.ndim or len(places) < 2:
+        raise CannotStream("it takes one position, and not the last")
+    frames = places.reshape(len(places), -1)
+    start, stride = int(frames[0].min()), int(frames[1, 0] - frames[0, 0])
+    if stride < 1 or (np.diff(frames, axis=0) != stride).any():
+        raise CannotStream(MIXES)
+    starts = range(start, start + stride * len(frames), stride)
+    covered = history.windows(step, chunk, starts, int(frames[0].max()) - start + 1)
+    count = covered.lead + step.on(covered.clock).fixed_rows()
+    own = np.add.outer(stride * np.arange(count), places[0] - start).astype(np.int32)
+    tensor = tf.gather(covered.tensor, own, axis=chunk.axis)
+    return replace(covered, tensor=tensor, shape=tuple(operation.outputs[0].shape))
 
 
 def gather(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     table = values[0]
     axis = _axes(operation, values[2])[0] if values[2:] else 0
     if operation.get_attr("batch_dims"):
-        raise CannotStream("it gathers with batch_dims")
+        return [pairs.by_distance(step, operation, values, axis)]
+    if isinstance(table, Chunk) and axis == table.axis:
+        return [_picked(step, operation, table, np.asarray(constant_of(values[1])))]
     if isinstance(table, Chunk):
         shift = len(operation.inputs[1].shape) - 1 if axis < table.axis else 0
         return _per_position(step, operation, values, [axis], shift)
@@ -90,48 +123,28 @@ def one_hot(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     return _per_position(step, operation, values, [], 1 if is_before_time else 0)
 
 
-def by_image(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    """Each position is an image of its own, as under TimeDistributed."""
-    return _per_position(step, operation, values, [1, 2, 3])
-
-
-def _recurrence(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    mark = step.graph.markers.mark_of(operation)
-    sequences, starts = values[: mark.recurs], values[mark.recurs :]
-    chunks = [one for one in sequences if isinstance(one, Chunk)]
-    if (
-        len(chunks) < len(sequences)
-        or any(chunk.axis for chunk in chunks)
-        or not all(isinstance(one, Static) for one in starts)
-    ):
-        raise CannotStream("its steps do not follow the sequence, or start from a summary of it")
-    step.require_plain(*chunks)
-    # State starts as zeros, so it holds the difference from the layer's own start.
-    carried = [
-        (step.static(one), *step.carried(RECURRENT, one.shape)) for one in starts if isinstance(one, Static)
-    ]
-    after = mark.run(
-        step.dialect, [start + stored for start, stored, _ in carried], [chunk.tensor[0] for chunk in chunks]
-    )
-    for (start, _, update), tensor in zip(carried, after, strict=True):
-        update(tensor - start)
-    return [Chunk(tf.expand_dims(after[0], 1), tuple(operation.outputs[0].shape), 1)]
-
-
 def marked(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
-    if step.graph.markers.mark_of(operation).recurs:
-        return _recurrence(step, operation, values)
-    is_look_up = operation.inputs[0].dtype.is_integer
-    return _per_position(step, operation, values, [] if is_look_up else [-1])
+    mark, value = step.graph.markers.mark_of(operation), values[0]
+    if mark.recurrence:
+        return recurrences.recurrence(step, operation, values, mark.recurrence)
+    if mark.window:
+        return sliding(step, operation, values, mark.window)
+    if operation.inputs[0].dtype.is_integer:  # a table's rows
+        return _per_position(step, operation, values, [])
+    last = len(operation.inputs[0].shape) - 1
+    if isinstance(value, Scores) and last not in value.axes:
+        return [pairs.per_pair(step, operation, values, [])]
+    if isinstance(value, Chunk) and value.axis == last:
+        raise CannotStream(BY_PLACE)
+    return _per_position(step, operation, values, [-1])
 
 
 RULES = {
     **dict.fromkeys(("All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum"), reduction),
     **dict.fromkeys(("LogSoftmax", "Softmax", "TopKV2"), along_the_last),
-    **dict.fromkeys(("AvgPool", "Conv2D", "DepthwiseConv2dNative", "MaxPool"), by_image),
     **dict.fromkeys(("GatherV2", "ResourceGather"), gather),
     "Cumsum": running_sum,
     "OneHot": one_hot,
-    "ReverseV2": along_given,
+    "ReverseV2": reverse,
     MARK: marked,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
     time_axes = time_axes.union(*(_mask_axes(step, value, chunk) for value in values for chunk in chunks[:1]))
     score_axes = {tuple(at - one.heads.ndim for at in one.axes) for one in values if isinstance(one, Scores)}
     time_axes = time_axes.union(*score_axes)
-    if len(time_axes) > 2 or len(score_axes) > 1 or len({(chunk.inner, chunk.lead) for chunk in chunks}) > 1:
+    if len(time_axes) > 2 or len(score_axes) > 1 or len({chunk.inner for chunk in chunks}) > 1:
         raise CannotStream(MIXES)
     if len(time_axes) == 2:
         query, key = (at + len(shape) for at in next(iter(score_axes), sorted(time_axes)))
@@ -51,7 +52,7 @@ def elementwise(step: Step, operation: Any, values: Sequence[Value]) -> list[Val
         step.aligned(value, chunk, time + len(old.shape))
         for value, old in zip(values, operation.inputs, strict=True)
     ]
-    return [Chunk(retrace(operation, inputs)[0], shape, time + len(shape), chunk.inner, chunk.lead)]
+    return [replace(chunk, tensor=retrace(operation, inputs)[0], shape=shape, axis=time + len(shape))]
 
 
 def band(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:

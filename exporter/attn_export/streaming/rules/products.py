@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
+from attn_export.streaming import summaries
+from attn_export.streaming.history import plain
+from attn_export.streaming.rules import pairs
 from attn_export.streaming.rules.scores import without_lengths
 from attn_export.streaming.step import Step
-from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Static, Value, moved
+from attn_export.streaming.values import BY_PLACE, MIXES, CannotStream, Chunk, Scores, Static, Value, moved
 
 Labels = list[Any]
 
@@ -23,11 +27,13 @@ class _Factor:
     value: Value
     labels: Labels  # of its axes
     shape: tuple[int, ...]
+    resized: dict[Any, int] = field(default_factory=dict)
 
     @property
     def sizes(self) -> dict[Any, int]:
         """Axes of size 1 only broadcast, so they belong to no side."""
-        return {label: size for label, size in zip(self.labels, self.shape, strict=True) if size > 1}
+        sizes = zip(self.labels, self.shape, strict=True)
+        return {label: self.resized.get(label, size) for label, size in sizes if size > 1}
 
     @property
     def time(self) -> Any:
@@ -98,19 +104,37 @@ class _Product:
         if set(self.summed) != set(right.sizes) - set(result):
             raise CannotStream("it has an einsum that sums an axis of one tensor only")
 
-    def _chunk(self, matrices: Tensor, rows: Labels, time: Any) -> Chunk:
+    def _arranged(self, matrices: Tensor, rows: Labels, time: Any) -> Tensor:
         def shaped(tensor: Tensor, labels: Labels) -> Tensor:
             return tf.reshape(tensor, [-1 if label == time else self.sizes.get(label, 1) for label in labels])
 
         made, wanted = [*self.batch, *rows, *self.columns], [one for one in self.result if one in self.sizes]
         if made != wanted:
             matrices = moved(shaped(matrices, made), [made.index(label) for label in wanted])
-        return Chunk(shaped(matrices, self.result), self.shape, self.result.index(time))
+        return shaped(matrices, self.result)
+
+    def _chunk(self, matrices: Tensor, rows: Labels, time: Any) -> Chunk:
+        return Chunk(
+            self._arranged(matrices, rows, time), self.shape, self.result.index(time), self.step.clock
+        )
+
+    def multiplied(self, left: Tensor, right: Tensor, time: Any) -> Tensor:
+        """The product of two tensors in the factors' layouts. Only the axis `time` has an open length."""
+        own = self.left.as_matrices(left, time, self.batch, self.rows, self.summed)
+        other = self.right.as_matrices(right, time, self.batch, self.summed, self.columns)
+        return self._arranged(tf.matmul(own, other), self.rows, time)
+
+    def with_size(self, label: Any, size: int) -> _Product:
+        """The same product, of factors that have another size along one axis."""
+        changed = copy.copy(self)
+        changed.left, changed.right = (replace(one, resized={label: size}) for one in (self.left, self.right))
+        changed.sizes = self.sizes | {label: size}
+        return changed
 
     def scores(self, queries: Chunk, keys: Chunk) -> Scores:
         step, query, key = self.step, self.left.time, self.right.time
-        step.require_plain(keys)
-        if query not in self.rows or self.columns != [key] or queries.inner > 1 or queries.lead:
+        keys = plain(step, keys)
+        if query not in self.rows or self.columns != [key] or queries.inner > 1:
             raise CannotStream("it pairs positions in another way than queries with keys")
         rows = [*(label for label in self.rows if label != query), query]
         own = self.left.as_matrices(queries.tensor, query, self.batch, rows, self.summed)
@@ -125,7 +149,7 @@ class _Product:
             *sizes.values()
         )
         parts = tuple(tf.matmul(own, one, transpose_b=True) for one in both)
-        return Scores(parts, heads, axes, math.prod(sizes[one] for one in rows))
+        return Scores(parts, heads, axes, step.clock, math.prod(sizes[one] for one in rows))
 
     def context(self, weights: Scores, values: Value) -> Chunk:
         query, key = (self.left.labels[at] for at in weights.axes)
@@ -136,7 +160,7 @@ class _Product:
             or query not in self.rows
         ):
             raise CannotStream("it multiplies scores by something other than a value for each key")
-        self.step.require_plain(values)
+        values = plain(self.step, values)
         rows = [*(label for label in self.rows if label != query), query]
         heads = weights.heads.transpose(self.left.order(self.batch, rows, self.summed)).ravel()
         is_alike = weights.count == weights.group * math.prod(self.sizes[one] for one in self.batch)
@@ -161,17 +185,72 @@ class _Product:
             matrices = self.step.static(other, lambda tensor: right.as_matrices(tensor, None, *runs)[0, 0])
         own = self.left.as_matrices(chunk.tensor, time, batch, self.rows, self.summed)
         result = self._chunk(tf.matmul(own, matrices, transpose_b=is_transposed), self.rows, time)
-        return replace(result, inner=chunk.inner, lead=chunk.lead)
+        return replace(result, inner=chunk.inner, lead=chunk.lead, whole_for=chunk.whole_for)
+
+    def over_time(self, operation: Any) -> Value:
+        """A weighted sum of the positions, as in attention pooling."""
+        step, weights, values = self.step, self.left.value, self.right.value
+        if not (isinstance(weights, Chunk) and isinstance(values, Chunk)):
+            raise CannotStream(BY_PLACE)
+        if self.left.time != self.right.time:
+            raise CannotStream(MIXES)
+        weights, values = (summaries.whole(step, one, operation) for one in (weights, values))
+        result = self.multiplied(summaries.zeroed(step, weights), values.tensor, self.left.time)
+        return summaries.answer(step, operation.outputs[0], result)
+
+    def relative_key(self) -> Any:
+        """If the right factor has a vector for each distance of a key from a query: its axis of keys."""
+        table, labels, query = self.right.value, self.right.labels, self.left.time
+        if not isinstance(table, Static) or query not in self.batch:
+            return None
+        keys = (label for label in self.columns if self.sizes[label] == self.step.length)
+        return next(
+            (key for key in keys if pairs.is_by_distance(table, labels.index(query), labels.index(key))), None
+        )
+
+    def with_table(self, query: Any, key: Any) -> Value:
+        """Shaw's relative positions: queries, or weights, times a table with a vector for each pair."""
+        step, (left, right) = self.step, (self.left, self.right)
+        assert isinstance(right.value, Static)
+        if not {query, key} <= set(right.sizes) or query in self.summed:
+            raise CannotStream(MIXES)
+        tables = pairs.unpacked(
+            step, pairs.table(step, right.value, right.labels.index(query), right.labels.index(key))
+        )
+        lefts = (
+            pairs.unpacked(step, left.value)
+            if isinstance(left.value, Scores)
+            else [plain(step, left.value).tensor] * 2
+        )
+        small = self.with_size(query, step.fixed_rows())
+        parts = [small.multiplied(*factors, key) for factors in zip(lefts, tables, strict=True)]
+        if key in self.summed:
+            return Chunk(tf.add(*parts), self.shape, self.result.index(query), step.clock)
+        return pairs.packed(step, parts, self.shape, (self.result.index(query), self.result.index(key)))
+
+    def per_pair(self, scores: Scores, table: Static) -> Scores:
+        """Scores with an axis of features, times a matrix, as in additive attention."""
+        step, (query, key) = self.step, (self.left.labels[at] for at in scores.axes)
+        small, matrix = self.with_size(query, step.fixed_rows()), step.static(table)
+        parts = [small.multiplied(part, matrix, key) for part in pairs.unpacked(step, scores)]
+        return pairs.packed(step, parts, self.shape, (self.result.index(query), self.result.index(key)))
 
 
 def product(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     found = _Product(step, operation, values)
     left, right = found.left, found.right
+    if isinstance(left.value, Scores) and isinstance(right.value, Static):
+        query, key = (left.labels[at] for at in left.value.axes)
+        if query in right.sizes or key in right.sizes:
+            return [found.with_table(query, key)]
+        return [found.per_pair(left.value, right.value)]
     if isinstance(left.value, Scores):
         return [found.context(left.value, right.value)]
     assert isinstance(left.value, Chunk)
     if left.time in found.summed or right.time in found.summed:
-        raise CannotStream(MIXES)
+        return [found.over_time(operation)]
+    if (key := found.relative_key()) is not None:
+        return [found.with_table(left.time, key)]
     if isinstance(right.value, Chunk) and right.time != left.time:
         return [found.scores(left.value, right.value)]
     return [found.by_position(left.value, right.value)]

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
+from attn_export.streaming.history import plain
 from attn_export.streaming.step import Step
 from attn_export.streaming.values import MIXES, CannotStream, Chunk, Scores, Static, Value, moved, opened
 from attn_runtime.arrays import Array
@@ -27,12 +28,12 @@ def without_lengths(step: Step, shape: Sequence[int], axes: Sequence[int]) -> tu
     return tuple(-(-size // step.length) if at in axes else size for at, size in enumerate(shape))
 
 
-def _numbered(step: Step, shape: Sequence[int], axes: Sequence[int]) -> Array:
+def numbered(step: Step, shape: Sequence[int], axes: Sequence[int]) -> Array:
     heads = without_lengths(step, shape, axes)
     return np.arange(math.prod(heads)).reshape(heads)
 
 
-def _table(step: Step, value: Static, shape: Sequence[int], axes: tuple[int, int]) -> list[Tensor]:
+def table_of(step: Step, value: Static, shape: Sequence[int], axes: tuple[int, int]) -> list[Tensor]:
     """A mask or a bias, [1, heads, new, keys]. Most depend on the distance alone, and need no positions."""
     queries, keys, length = shape[axes[0]], shape[axes[1]], step.length
     order = [*(at for at in range(len(shape)) if at not in axes), *axes]
@@ -69,19 +70,21 @@ def _as_scores(step: Step, value: Value, rank: int, axes: tuple[int, int]) -> Sc
     if isinstance(value, Scores):
         return value
     shape = (1,) * (rank - len(value.shape)) + value.shape
-    heads = _numbered(step, shape, axes)
+    heads = numbered(step, shape, axes)
     if shape[axes[0]] > step.length:
         raise CannotStream("it masks scores in which the heads and the queries share an axis")
     if isinstance(value, Static):
-        return Scores(tuple(_table(step, value, shape, axes)), heads, axes)
-    step.require_plain(value)
+        return Scores(tuple(table_of(step, value, shape, axes)), heads, axes, step.clock)
+    value = plain(step, value)
     if math.prod(shape) != heads.size * step.length:
         raise CannotStream("it spreads a mask over all positions before it applies the causal one")
     order = [*(at for at in range(len(value.shape)) if at != value.axis), value.axis]
     rows = tf.reshape(moved(value.tensor, order), [1, heads.size, -1, 1])
     if value.axis + rank - len(value.shape) == axes[0]:
-        return Scores((rows, rows), heads, axes)
-    return Scores(tuple(tf.reshape(one, [1, heads.size, 1, -1]) for one in step.cached(rows)), heads, axes)
+        return Scores((rows, rows), heads, axes, step.clock)
+    return Scores(
+        tuple(tf.reshape(one, [1, heads.size, 1, -1]) for one in step.cached(rows)), heads, axes, step.clock
+    )
 
 
 def _laid_out(pairs: Scores, heads: Array, group: int, has_queries: bool) -> Sequence[Tensor]:
@@ -113,7 +116,7 @@ def combined(
         else _as_scores(step, value, len(shape), axes)
         for value in values
     ]
-    heads, present = _numbered(step, shape, axes), [one for one in operands if one]
+    heads, present = numbered(step, shape, axes), [one for one in operands if one]
     fullest = next(
         (
             one
@@ -131,7 +134,7 @@ def combined(
         elif isinstance(value, Static):
             inputs.append([step.static(value, lambda tensor: tf.reshape(tensor, []))] * 2)
     parts = tuple(function(*one) for one in zip(*inputs, strict=True))
-    return Scores(parts, heads * (parts[0].shape[1] * group > 1), axes, group)
+    return Scores(parts, heads * (parts[0].shape[1] * group > 1), axes, step.clock, group)
 
 
 def softmax(pairs: Scores) -> Scores:
@@ -156,4 +159,4 @@ def over_keys(operation: Any, pairs: Scores, axes: Sequence[int]) -> Chunk:
     before = math.prod(pairs.heads.shape[:query])
     rows = tf.transpose(tf.reshape(rows, [before, pairs.heads.size // before, -1]), [0, 2, 1])
     axis = query - (key < query and len(shape) < pairs.heads.ndim)
-    return Chunk(tf.reshape(rows, opened(shape, axis)), shape, axis)
+    return Chunk(tf.reshape(rows, opened(shape, axis)), shape, axis, pairs.clock)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from attn_export.streaming import history, summaries
 from attn_export.streaming.rules.scores import without_lengths
 from attn_export.streaming.step import Step
 from attn_export.streaming.values import (
     CannotStream,
     Chunk,
+    LooksAhead,
     Scores,
     Static,
     Value,
@@ -21,13 +24,18 @@ from attn_export.streaming.values import (
     opened,
     time_axis_after_reshape,
 )
-from attn_runtime.streams.names import HISTORY
-
-_SHIFTS = "it takes some positions of the sequence only, or pads it twice"
 
 
 def _shape(operation: Any) -> tuple[int, ...]:
     return tuple(operation.outputs[0].shape)
+
+
+def _patch_size(chunk: Chunk, before: Sequence[int], after: Sequence[int]) -> int:
+    """How many positions a reshape joins into each of its own; 1 if it leaves the sequence whole."""
+    position, length = chunk.inner * math.prod(before[chunk.axis + 1 :]), chunk.clock.length
+    tails = (math.prod(after[at:]) for at in range(1, len(after) + 1))
+    size, rest = divmod(next(tail for tail in tails if tail < position * length), position)
+    return size if size > 1 and not rest and length % size == 0 else 1
 
 
 def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int, ...]) -> Value:
@@ -44,8 +52,13 @@ def _reshaped(step: Step, value: Value, before: Sequence[int], shape: tuple[int,
         raise CannotStream("a shape in it depends on the input's values")
     if tuple(before) == shape:
         return replace(value, shape=shape)
-    axis, inner = time_axis_after_reshape(before, value.axis, value.inner, step.length + value.lead, shape)
-    return Chunk(tf.reshape(value.tensor, opened(shape, axis)), shape, axis, inner, value.lead)
+    size = _patch_size(value, before, shape)
+    if size > 1:
+        value = history.windows(step, value, range(0, value.clock.length, size), size)
+    axis, inner = time_axis_after_reshape(before, value.axis, value.inner * size, value.clock.length, shape)
+    return replace(
+        value, tensor=tf.reshape(value.tensor, opened(shape, axis)), shape=shape, axis=axis, inner=inner
+    )
 
 
 def reshape(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -88,11 +101,9 @@ def repeat(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     return [replace(value, tensor=tensor, shape=shape)]
 
 
-def _sliced(
-    step: Step, value: Value, before: Sequence[int], ranges: Sequence[range], shape: tuple[int, ...]
-) -> Value:
-    """The entries in `ranges` along each axis, in a shape that may have other axes of size 1."""
-    sizes = tuple(map(len, ranges))
+def _sliced(step: Step, value: Value, before: Sequence[int], ranges: Sequence[range], result: Any) -> Value:
+    """The entries in `ranges` along each axis, in the shape of `result`, which may have other axes of size 1."""
+    sizes, shape = tuple(map(len, ranges)), tuple(result.shape)
     index = [
         slice(None) if one == range(size) else slice(one.start, None if one.stop < 0 else one.stop, one.step)
         for one, size in zip(ranges, before, strict=True)
@@ -103,15 +114,18 @@ def _sliced(
         return _reshaped(step, replace(value, heads=value.heads[tuple(index)]), sizes, shape)
     if not isinstance(value, Chunk):
         raise CannotStream("it picks positions by the input's values")
-    along, lead = ranges[value.axis], value.lead
+    along = ranges[value.axis]
+    if len(along) == 1:
+        if along[0] != before[value.axis] - 1:
+            raise CannotStream("it takes one position, and not the last")
+        index[value.axis] = slice(None)
+        return summaries.answer(step, result, summaries.last_position(step, value)[tuple(index)])
+    if along.step < 0:
+        raise LooksAhead("it reads the sequence backwards")
     if index[value.axis] != slice(None):
-        lead -= before[value.axis] - len(along)
-        is_shift = value.lead == along.start == 0  # only padding in front can make a sequence of it again
-        if (lead < 0 and not is_shift) or along.step != 1 or before[value.axis] != step.length + value.lead:
-            raise CannotStream(_SHIFTS)
-        # With a lead there is one new position.
-        index[value.axis] = slice(None) if is_shift else slice(along.start, along.start + lead + 1)
-    return _reshaped(step, replace(value, tensor=value.tensor[tuple(index)], lead=lead), sizes, shape)
+        value = history.windows(step, value, along, 1)
+        index[value.axis] = slice(None, None, along.step)
+    return _reshaped(step, replace(value, tensor=value.tensor[tuple(index)]), sizes, shape)
 
 
 def strided_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -131,41 +145,32 @@ def strided_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[V
             slices.append(slice(None if has("begin", at) else begin, None if has("end", at) else end, stride))
     slices += [slice(None)] * (len(before) - len(slices))
     ranges = [range(size)[one] for size, one in zip(before, slices, strict=True)]
-    return [_sliced(step, values[0], before, ranges, _shape(operation))]
+    if isinstance(chunk := values[0], Chunk) and (slices[chunk.axis].start or 0) < -1:
+        raise CannotStream("it takes a run of positions from the end, where only the last one may be")
+    return [_sliced(step, values[0], before, ranges, operation.outputs[0])]
 
 
 def plain_slice(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     shape = _shape(operation)
     ranges = [range(start, start + size) for start, size in zip(constant_of(values[1]), shape, strict=True)]
-    return [_sliced(step, values[0], operation.inputs[0].shape, ranges, shape)]
+    return [_sliced(step, values[0], operation.inputs[0].shape, ranges, operation.outputs[0])]
 
 
 def split(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     """Split, SplitV and Unpack."""
     source = 1 if operation.type == "Split" else 0  # which input is split; Split takes its axis first
-    before, start, parts = tuple(operation.inputs[source].shape), 0, []
+    before, start = tuple(operation.inputs[source].shape), 0
+    parts: list[Value] = []
     is_unpack = operation.type == "Unpack"
     axis = operation.get_attr("axis") if is_unpack else constant_of(values[0 if source else 2])
     for output in operation.outputs:
         ranges, size = list(map(range, before)), 1 if is_unpack else output.shape[axis]
         ranges[axis], start = range(start, start + size), start + size
-        parts.append(_sliced(step, values[source], before, ranges, tuple(output.shape)))
+        is_read = output.ref() in step.graph.read
+        parts.append(
+            _sliced(step, values[source], before, ranges, output) if is_read else Static(output, None)
+        )
     return parts
-
-
-def _with_history(step: Step, chunk: Chunk, count: int, filler: float) -> Chunk:
-    """Padding in front of the whole sequence is, in a step, the positions before it."""
-    shape, axis, lead = list(chunk.shape), chunk.axis, chunk.lead + count
-    if chunk.lead > 0 or lead < 0 or shape[axis] != step.length + chunk.lead:
-        raise CannotStream(_SHIFTS)
-    stored, update = step.carried(HISTORY, [*shape[:axis], count, *shape[axis + 1 :]])
-    joined = tf.concat(
-        [tf.cast(stored + filler if filler else stored, chunk.tensor.dtype), chunk.tensor], axis
-    )
-    after = tf.cast(joined[(slice(None),) * axis + (slice(1, None),)], tf.float32)
-    update(after - filler if filler else after)
-    shape[axis] += count
-    return Chunk(joined[(slice(None),) * axis + (slice(lead + 1),)], tuple(shape), axis, lead=lead)
 
 
 def pad(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
@@ -175,8 +180,8 @@ def pad(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
         raise CannotStream("it pads its scores")
     (front, back), margins[chunk.axis] = margins[chunk.axis], [0, 0]
     if back:
-        raise CannotStream("it pads the end of the sequence, where only the start may be padded")
-    chunk = _with_history(step, chunk, front, filler) if front else chunk
+        raise LooksAhead("it pads the end of the sequence, where only the start may be padded")
+    chunk = history.padded(step, chunk, front, filler) if front else chunk
     tensor = tf.pad(chunk.tensor, margins, constant_values=filler) if np.any(margins) else chunk.tensor
     return [replace(chunk, tensor=tensor, shape=_shape(operation))]
 
@@ -187,10 +192,7 @@ def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
     axis = (operation.get_attr("axis") if is_pack else constant_of(values[-1])) % len(shape)
     parts = values if is_pack else values[:-1]
     chunks = [one for one in parts if isinstance(one, Chunk)]
-    if (
-        any(isinstance(one, Scores) for one in parts)
-        or len({(one.axis, one.inner, one.lead) for one in chunks}) > 1
-    ):
+    if any(isinstance(one, Scores) for one in parts) or len({(one.axis, one.inner) for one in chunks}) > 1:
         raise CannotStream("it joins scores, or sequences that are not in step")
     chunk, front = chunks[0], parts[0]
     if not is_pack and axis == chunk.axis:
@@ -198,10 +200,10 @@ def join(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
             len(parts) != 2
             or not isinstance(front, Static)
             or front.constant is None
-            or np.ptp(front.constant.astype(float))
+            or (front.constant != front.constant.flat[0]).any()
         ):
             raise CannotStream("it joins other tokens to the sequence")
-        return [_with_history(step, chunk, front.shape[axis], float(front.constant.flat[0]))]
+        return [history.padded(step, chunk, front.shape[axis], front.constant.flat[0])]
     tensors = [step.aligned(one, chunk, chunk.axis, stretched=True) for one in parts]
     time = chunk.axis + 1 if is_pack and axis <= chunk.axis else chunk.axis
     if is_pack:
