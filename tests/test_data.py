@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from attn_export.data import dataset
-from attn_export.data.dataset import open_data
+from attn_export.data.dataset import open_data, require_table
 from attn_export.data.samples import samples_of
 from attn_export.data.split import MAX_HELD_OUT, split
 from attn_export.options import Options
@@ -221,7 +221,7 @@ def test_the_column_can_be_named_and_the_summary_names_it(tmp_path, export):
     with pytest.raises(AttnError, match="expected a header that names 'body'"):
         table(tmp_path, "a.csv", content, "body")
     with pytest.raises(AttnError, match="--column is for a table"):
-        open_data(X, "x")
+        require_table("x", open_data(X, "x"))
     (tmp_path / "a.csv").write_text("id,review\n1,a cat sat\n2,\n3,the dog\n4,a dog sat\n")
     notes = export(checkpoint(tmp_path, "distilbert"), seq_len=8, calibration=tmp_path / "a.csv").notes
     assert "column 'review'" in notes[0]

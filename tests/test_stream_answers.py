@@ -142,7 +142,9 @@ def test_the_gate_fails_a_wrong_answer(export, monkeypatch):
 @pytest.mark.slow
 def test_the_commands(spotter, tmp_path):
     original, model = spotter
-    checked = attn_export.check_data(model.bundle.path, readings(70).repeat(2, 0) * [[[1]], [[2]]], source=original)
+    checked = attn_export.check_data(
+        model.bundle.path, readings(100).repeat(2, 0) * [[[1]], [[2]]], source=original
+    )
     assert checked.passed and "midway/word" in checked.parity.outputs
     assert "one step after" in cli("bench", model.bundle.path, "--seconds", "0.1").stdout
 
@@ -190,7 +192,11 @@ def test_a_random_model_streams_rightly_or_is_refused_truly(tmp_path_factory, se
     heads = random.choice(list(_HEADS), random.integers(1, 3), replace=False)
     hypothesis.note(f"{chosen} {heads} {length}")
     original = keras.Model(x, {str(name): layers.Dense(3)(_HEADS[name](y)) for name in heads})
-    options = {"format": str(random.choice(FORMATS)), "seq_len": length, "out": tmp_path_factory.mktemp("random") / "b"}
+    options = {
+        "format": str(random.choice(FORMATS)),
+        "seq_len": length,
+        "out": tmp_path_factory.mktemp("random") / "b",
+    }
     if is_guilty:
         with pytest.raises(AttnError, match="'guilty' looks ahead"):
             attn_export.export(original, stream=True, **options)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attn_export.bundle.result import ExportResult
-from attn_export.data.dataset import open_data
+from attn_export.data.dataset import open_data, require_table
 from attn_export.options import (
     STANDARD_BATCH,
     STANDARD_HEADS,
@@ -31,6 +31,9 @@ def export(
     out: str | os.PathLike[str] | None = None,
     calibration: Any = None,
     column: str | Sequence[str] | None = None,
+    validation: Any = None,
+    label_column: str | None = None,
+    max_drop: float | None = None,
     heads: int | None = None,
     d_model: int | None = None,
     batch: int | None = None,
@@ -50,12 +53,14 @@ def export(
     standard_attention: bool = False,
     labels: Sequence[str] | None = None,
     pixel_range: Sequence[float] | None = None,
+    timing: bool = False,
     progress: bool = False,
 ) -> ExportResult:
     """Export a Keras layer or model, a file or a Hugging Face id as a verified bundle.
 
     The keywords are the command's flags. Raises `ParityError` if the converted model does not
-    match the original and `AttnError` for bad input; either way an earlier bundle stays as it was.
+    match the original or loses more than `max_drop`, and `AttnError` for bad input. Either way an
+    earlier bundle stays as it was.
     """
     chosen = Options(
         **{name: value for name, value in locals().items() if name not in ("source", "column", "progress")}
@@ -72,9 +77,9 @@ def export(
             "--integer-only takes a Keras model, or one --layer of a checkpoint. "
             "Export a whole checkpoint with --int8."
         )
-    if column and calibration is None:
-        raise AttnError("--column names a column of the --calibration data, and none was given.")
     data = None if chosen.calibration is None else open_data(chosen.calibration, column)
+    labelled = None if validation is None else open_data(validation, column, "the validation data")
+    require_table(column, data, labelled)
     reporter = Progress(progress)
     reporter.say("Reading the source")
     if kind in ("folder", "hub"):
@@ -82,4 +87,4 @@ def export(
             registry.describe(checkpoint, is_whole=chosen.layer is None)  # so that a refusal is quick
     from attn_export import pipeline  # imports TensorFlow, which takes seconds
 
-    return pipeline.run(source, chosen, data, reporter)
+    return pipeline.run(source, chosen, data, labelled, reporter)

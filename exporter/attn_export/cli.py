@@ -44,6 +44,13 @@ CustomObjects = Annotated[
 Column = Annotated[
     list[str] | None, Option(metavar="NAME", help="The data's column of texts. Give it twice for pairs.")
 ]
+LabelColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The data's column of labels. Default: label, labels or y.")
+]
+Validation = Annotated[
+    Path | None,
+    Option(help="Labelled data to score on: .npz with y, a table with labels, or a folder for each class."),
+]
 
 _SOURCE_HELP = (
     "A .keras, .h5, .weights.h5, .npz or .safetensors file, file.py:name, or a Hugging Face id or "
@@ -112,6 +119,12 @@ def _export(
         ),
     ] = None,
     column: Column = None,
+    validation: Validation = None,
+    label_column: LabelColumn = None,
+    max_drop: Annotated[
+        float | None,
+        Option(metavar="PERCENT", help="The most points of accuracy to lose, or percent of error to add."),
+    ] = None,
     heads: Annotated[int | None, Option(help="Attention heads. Needed for files of weights.")] = None,
     d_model: Annotated[int | None, Option(help="The example layer's width. Default: 512.")] = None,
     batch: Annotated[int | None, Option(help="Rows per call. Default: 2 for a layer, 1 for a model.")] = None,
@@ -149,6 +162,7 @@ def _export(
     pixel_range: Annotated[
         str | None, Option(metavar="LOW,HIGH", help="What black and white are to a Keras image model.")
     ] = None,
+    timing: Annotated[bool, Option(help="Time the file beside float32, for the summary.")] = True,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -183,8 +197,12 @@ def check(
     bundle: BundlePath,
     emulate: Annotated[Board | None, Option(help="Run under qemu, with the real ARM wheels.")] = None,
     system: Annotated[System | None, Option("--os", help="The emulated system. Default: bookworm.")] = None,
-    data: Annotated[Path | None, Option(help="Compare with the original on these new samples.")] = None,
+    data: Annotated[
+        Path | None,
+        Option(help="Compare with the original on these new samples, and score both if they have labels."),
+    ] = None,
     column: Column = None,
+    label_column: LabelColumn = None,
     source: OriginalSource = None,
     custom_objects: CustomObjects = None,
     runtime: RuntimeName = None,
@@ -198,8 +216,8 @@ def check(
         raise AttnError("--emulate takes neither --data nor --threads. Run that check on its own.")
     if system and not emulate:
         raise AttnError("--os needs --emulate.")
-    if (source or custom_objects or column) and not data:
-        raise AttnError("--source, --custom-objects and --column need --data.")
+    if (source or custom_objects or column or label_column) and not data:
+        raise AttnError("--source, --custom-objects, --column and --label-column need --data.")
     if emulate:
         from attn_export.boards.guest import check_emulated
 
@@ -211,19 +229,23 @@ def check(
         report = {"passed": passed, "emulated": list(map(asdict, results))}
         print(json.dumps(report, indent=1) if as_json else "\n".join(map(display.check_text, results)))
     else:
-        import attn_export
         import attn_runtime
+        from attn_export.commands.recheck import check_data, data_check_text
 
         loading = {"runtime": _value(runtime), "threads": threads, "variant": variant}
+        reading = {
+            "column": column,
+            "label_column": label_column,
+            "source": source,
+            "custom_objects": custom_objects,
+        }
         with captured(1, 2, verbose=verbose):
             result = (
-                attn_export.check_data(
-                    bundle, data, column=column, source=source, custom_objects=custom_objects, **loading
-                )
+                check_data(bundle, data, progress=True, **reading, **loading)  # type: ignore[arg-type]
                 if data
                 else attn_runtime.check(bundle, **loading)
             )
-        display.show(result, display.check_text, as_json)
+        display.show(result, data_check_text if data else display.check_text, as_json)
         passed = result.passed
     raise typer.Exit(PASSED if passed else FAILED)
 
@@ -271,15 +293,26 @@ def report(
     bench: Annotated[
         list[Path] | None, Option(help="A device's `bench --json` output; may be repeated.")
     ] = None,
+    validation: Validation = None,
+    column: Column = None,
+    label_column: LabelColumn = None,
     source: OriginalSource = None,
     custom_objects: CustomObjects = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write report.html into a bundle: the verdict, attention maps, error and speed."""
+    """Write report.html into a bundle: the verdict, the score, attention maps, error and speed."""
     from attn_export.commands.report.page import write_report
 
     with captured(1, 2, verbose=verbose):
-        page = write_report(bundle, benches=bench or (), source=source, custom_objects=custom_objects)
+        page = write_report(
+            bundle,
+            benches=bench or (),
+            validation=validation,
+            column=column,
+            label_column=label_column,
+            source=source,
+            custom_objects=custom_objects,
+        )
     print(page)
 
 

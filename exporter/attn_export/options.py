@@ -36,6 +36,10 @@ class Options:
     seq_len: int | Sequence[int] | None = None
     seed: int = 0
     calibration: Any = None
+    validation: Any = None
+    label_column: str | None = None
+    max_drop: float | None = None
+    timing: bool = False
     layer: str | int | None = None
     padding_mask: bool = False
     causal: bool = False
@@ -68,6 +72,7 @@ class Options:
             require_divisible(self.d_model, self.heads)
         if self.min_snr is not None and not (math.isfinite(self.min_snr) and self.min_snr > 0):
             raise AttnError(f"--min-snr is {self.min_snr}; expected a positive number of decibels.")
+        self._require_validation()
         if self.target is not None:
             _one_of("--target", self.target, BOARDS)
         if (self.target or self.variants) and self.precision != "int8":
@@ -86,6 +91,14 @@ class Options:
             raise AttnError("--stream keeps its cache in float, so it cannot be --integer-only. Use --int8.")
         if self.is_integer_only and self.calibration is None:
             raise AttnError("--integer-only fixes every range in advance, so it needs --calibration data.")
+
+    def _require_validation(self) -> None:
+        most = self.max_drop
+        if most is not None and not (isinstance(most, Real) and 0 <= most < math.inf):
+            raise AttnError(f"--max-drop is {most!r}; expected a percentage of 0 or more, such as 0.5.")
+        if self.validation is None and (most is not None or self.label_column):
+            flag = "--label-column" if most is None else "--max-drop"
+            raise AttnError(f"{flag} needs labelled data. Give it with --validation.")
 
     def _given_lengths(self) -> list[Any]:
         if isinstance(self.seq_len, list | tuple | range):

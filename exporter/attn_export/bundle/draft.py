@@ -19,6 +19,7 @@ from attn_export.options import Options
 from attn_export.planning.recipe import Recipe
 from attn_export.quantize.plan import Plan
 from attn_export.sites.survey import Survey
+from attn_export.validation.score import Score
 from attn_runtime import __version__
 from attn_runtime.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest, Samples, Variant
 from attn_runtime.bundle.task import Text
@@ -37,6 +38,7 @@ class Candidate:
     parity: Parity
     coverage: Coverage
     firmware: Firmware | None
+    score: Score | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Draft:
                 one.variant.room,
                 one.plan.noisiest if isinstance(one.plan, IntegerPlan) else None,
                 one.firmware,
+                one.score,
             )
             for one in files
         )
@@ -108,6 +111,7 @@ class Draft:
             takes_text=isinstance(self.original.task.preprocessor, Text),
             models=models,
             notes=(*self.original.notes, *self.split.notes, *notes, *limited),
+            score=models[0].score,
         )
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import platform
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from attn_export.options import Options
 from attn_export.sources.names import kind_of
+from attn_export.validation.score import Score
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import Source
 from attn_runtime.device.system import cache_folder
@@ -44,7 +45,7 @@ def origin_of(source: Any, options: Options, original: Original) -> Origin:
 
 
 def _cached(bundle: Bundle, suffix: str) -> Path:
-    """Where this computer keeps a bundle's source paths (.json) and its mark (.mark)."""
+    """Where this computer keeps a bundle's source paths (.json), its mark (.mark) and its score (.score)."""
     identity = repr((bundle.manifest.source, sorted(bundle.manifest.files.items())))
     return cache_folder("attn-export") / "sources" / (_digest(identity) + suffix)
 
@@ -66,6 +67,22 @@ def remember(bundle: Bundle, origin: Origin) -> None:
             _cached(bundle, ".json").write_text(
                 json.dumps([os.path.relpath(origin.path, bundle.path), place])
             )
+
+
+def remember_score(folder: Path, score: Score | None) -> None:
+    """For the report. It tells of the user's labelled data, so it stays out of the bundle."""
+    with suppress(AttnError, OSError):
+        file = _cached(Bundle.open(folder), ".score")
+        if score:
+            file.write_text(json.dumps(asdict(score)))
+        else:
+            file.unlink()
+
+
+def recorded_score(bundle: Bundle) -> Score | None:
+    with suppress(AttnError, OSError, ValueError):
+        return Score.from_dict(json.loads(_cached(bundle, ".score").read_bytes()))
+    return None
 
 
 def source_mark(bundle: Bundle) -> str | None:

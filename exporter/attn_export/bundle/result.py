@@ -9,6 +9,7 @@ from pathlib import Path
 
 from attn_export.bundle.coverage import Coverage, coverage_lines
 from attn_export.firmware.needs import Firmware, firmware_rows
+from attn_export.validation.score import MAX_DROP, Score, score_text
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.manifest import CHECKER_FILE
 from attn_runtime.commands import display
@@ -26,12 +27,23 @@ class ModelResult:
     min_snr: float
     parity: Parity
     sites: dict[str, str]  # site -> the type of its weights, read back from the file
-    float_sites: tuple[str, ...]  # kept in float to reach `min_snr`
+    float_sites: tuple[str, ...]  # kept in float to reach `min_snr` or `max_drop`
     coverage: Coverage
     # For an integer-only file:
     room: float | None = None  # it passes on inputs this many times as far from their mean as the data
     noisiest: str | None = None  # the layer or the input whose rounding costs most
     firmware: Firmware | None = None  # of a TFLite file that passed
+    score: Score | None = None  # on the validation data
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of a float32 file that was too large to build, only the size is known."""
+
+    bytes: int
+    memory_bytes: int | None = None  # estimated from the file, without the interpreter's own
+    ms: float | None = None  # the median on this computer, with one thread
+    timed: str | None = None  # what takes that long
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,9 @@ class ExportResult:
     takes_text: bool
     models: tuple[ModelResult, ...]  # the default first
     notes: tuple[str, ...]
+    score: Score | None = None  # of the default file
+    footprint: Footprint | None = None  # its own, if `timing` was asked for
+    float_footprint: Footprint | None = None
 
     @property
     def parity(self) -> Parity:
@@ -66,7 +81,10 @@ class ParityError(AttnError):
                 failures += f". Most of the error is from {noisiest!r}"
             if any(model.name != "float32" for model in result.models):
                 ways.append("choose a wider precision")
-            ways.append("lower --min-snr if you can accept this error")
+            only_drops = all(MAX_DROP in one for model in result.models for one in model.parity.failures)
+            ways.append(
+                f"{f'raise {MAX_DROP}' if only_drops else 'lower --min-snr'} if you can accept this error"
+            )
         super().__init__(
             f"parity failed, so nothing was written: {failures}. To go on, {', or '.join(ways)}."
         )
@@ -94,6 +112,8 @@ def _model_text(model: ModelResult, origin: str) -> str:
         f"{model.parity.samples} held-out samples ({origin}), threshold {model.min_snr:g} dB",
         display.parity_text(model.parity),
     ]
+    if model.score:
+        lines.append(f"  {score_text(model.score)}")
     kinds = sorted({kind for kind in model.sites.values() if kind in ("int4", "int8")})
     if kinds:
         lines += [f"  {line}" for line in coverage_lines(model.coverage, " and ".join(kinds))]
@@ -113,8 +133,24 @@ def _model_text(model: ModelResult, origin: str) -> str:
     return "\n".join(lines)
 
 
+def _footprint_text(own: Footprint, other: Footprint | None) -> str:
+    def text(one: Footprint) -> str:
+        if one.ms is None or one.memory_bytes is None:
+            return f"about {size_text(one.bytes)}; not built, so not timed"
+        return f"{size_text(one.bytes)}, {one.ms:.3g} ms, about {size_text(one.memory_bytes)} of memory"
+
+    if other is None:
+        return f"This file: {text(own)}. The time is of {own.timed}, on one core of this computer."
+    return (
+        f"This file:  {text(own)}. The time is of {own.timed}, on one core of this computer.\n"
+        f"In float32: {text(other)}."
+    )
+
+
 def result_text(result: ExportResult) -> str:
     lines = [result.source, *(_model_text(model, result.samples_origin) for model in result.models)]
+    if result.footprint:
+        lines.append(_footprint_text(result.footprint, result.float_footprint))
     if result.calibration_samples:
         lines.append(f"Calibrated on {result.calibration_samples} other samples.")
     if result.passed and result.holds_samples:

@@ -16,17 +16,21 @@ from attn_export.bundle.draft import Candidate, Draft
 from attn_export.bundle.stored_samples import levels_of, real_samples, stored_cases
 from attn_export.firmware.needs import firmware_of
 from attn_export.formats.memory import memory_bytes
+from attn_export.formats.model_file import ModelFile
 from attn_export.formats.reader import read_model, runtimes_for
 from attn_export.integer.graph import IntegerPlan
 from attn_export.planning.recipe import Recipe
 from attn_export.progress import Progress
 from attn_export.quantize.plan import Plan
+from attn_export.validation.spool import Validation
+from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle import vectors
 from attn_runtime.bundle.manifest import VECTORS_FILE, Variant
 from attn_runtime.device import child
 from attn_runtime.errors import AttnError
 from attn_runtime.interpreters.runtimes import ONNXRUNTIME, TFLITE_MICRO
+from attn_runtime.model import Model, load
 from attn_runtime.verify.parity import Case, Parity
 
 _NEED_1_17 = {"com.microsoft.MatMulNBits", "com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"}
@@ -67,7 +71,27 @@ def replay(
     return Parity.from_dict(json.loads(process.stdout.splitlines()[-1])), answers
 
 
-def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerPlan, content: bytes) -> Candidate:
+@contextmanager
+def loaded(draft: Draft, variant: Variant, content: bytes, threads: int | None = None) -> Iterator[Model]:
+    """In this process, so only for a file that has run in a child."""
+    first = [Case(inputs.take_rows(case.inputs, [0]), {}) for case in draft.cases]
+    with _scratch_bundle(draft, variant, content, vectors.pack(vectors_of(first))) as folder:
+        yield load(folder, threads=threads)
+
+
+def scored(draft: Draft, one: Candidate, validation: Validation | None) -> Candidate:
+    if validation is None or not one.parity.margins or "comparable" in one.parity.margins:
+        return one
+    with loaded(draft, one.variant, one.content) as model:
+        score = validation.score(model)
+    most, failures = draft.options.max_drop, one.parity.failures
+    shortfall = None if most is None else score.shortfall(most)
+    return replace(
+        one, score=score, parity=replace(one.parity, failures=(*failures, *filter(None, [shortfall])))
+    )
+
+
+def described(draft: Draft, recipe: Recipe, content: bytes) -> tuple[Variant, ModelFile]:
     file = f"model.{draft.options.format}"
     model = read_model(content, file)
     allowed = runtimes_for(model)
@@ -75,7 +99,6 @@ def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerPlan, content: byte
         raise AttnError(
             f"no interpreter on a Pi could run the converted model. It has: {', '.join(model.kinds())}."
         )
-    coverage = coverage_of(draft.survey, plan, model)
     is_resized = draft.original.signature.is_free or draft.original.signature.only_streams
     variant = Variant(
         name=recipe.name,
@@ -89,9 +112,15 @@ def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerPlan, content: byte
         integer_types={one.name: one.dtype for one in model.inputs if one.scales and one.dtype != "int8"},
         multiply_adds=sum(cost.multiply_adds for cost in draft.survey.costs),
         oldest={ONNXRUNTIME: "1.17"} if _NEED_1_17 & set(model.kinds()) else {},
-        coverage=asdict(coverage),
         levels=levels_of(draft) if recipe.half_arithmetic else {},
     )
+    return variant, model
+
+
+def verify(draft: Draft, recipe: Recipe, plan: Plan | IntegerPlan, content: bytes) -> Candidate:
+    variant, model = described(draft, recipe, content)
+    coverage = coverage_of(draft.survey, plan, model)
+    variant = replace(variant, coverage=asdict(coverage))
     if isinstance(plan, IntegerPlan):
         variant = replace(variant, bounds=plan.bounds, room=plan.room)
     parity, _ = replay("gate", draft, variant, content, draft.cases)

@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from attn_export.bundle.provenance import recorded_options, recorded_source
-from attn_export.data.dataset import Data, open_data
+from attn_export.data.dataset import Data, open_data, require_table
 from attn_export.options import CustomObjects
+from attn_export.progress import Progress
 from attn_export.sources.names import kind_of
+from attn_export.validation.score import Score, score_text
 from attn_runtime.bundle import vectors
 from attn_runtime.bundle.folder import Bundle
 from attn_runtime.bundle.signature import Signature
+from attn_runtime.commands import display
 from attn_runtime.errors import AttnError
 from attn_runtime.model import load
-from attn_runtime.verify.answers import answers
 from attn_runtime.verify.device_check import CheckResult, compare_model
 from attn_runtime.verify.parity import Case, compare
 
@@ -89,27 +91,37 @@ def rebuilt(
     )
 
 
+@dataclass(frozen=True)
+class DataCheck(CheckResult):
+    score: Score | None = None  # if the data has labels
+
+
+def data_check_text(result: DataCheck) -> str:
+    return display.check_text(result) + (f"\n  {score_text(result.score)}" if result.score else "")
+
+
 def check_data(
     bundle: str | os.PathLike[str],
     data: Any,
     *,
     column: str | Sequence[str] | None = None,
+    label_column: str | None = None,
     source: Any = None,
     custom_objects: CustomObjects = None,
     runtime: str | None = None,
     threads: int | None = None,
     variant: str | None = None,
-) -> CheckResult:
-    """Compare a bundle with its original on `data`. Each gets every sample just as it is."""
+    progress: bool = False,
+) -> DataCheck:
+    """Compare a bundle with its original on `data`, and score both if that has labels."""
     model, opened = load(bundle, runtime=runtime, threads=threads, variant=variant), open_data(data, column)
+    require_table(column, opened)
     notes: list[str] = []
     with rebuilt(model.bundle, source, custom_objects, opened) as survey:
-        from attn_export.data.cases import expected_of
-        from attn_export.data.samples import batches_of, samples_of
+        from attn_export.validation.comparison import Comparison
 
         original = replace(survey.original, stream=model.bundle.manifest.entries[1:])
-        batches = batches_of(samples_of(opened, original, notes), original)
-        cases = (Case(batch, expected_of(original, batch)) for batch in batches)
-        pairs = ((case, answers(model, case.inputs, case.expected)) for case in cases)
-        parity = compare_model(model, pairs)
-    return CheckResult.of(model, "; ".join([opened.label, *(note.rstrip(".") for note in notes)]), parity, {})
+        comparison = Comparison(model, original, opened, label_column, notes)
+        parity, score = compare_model(model, comparison.pairs(Progress(progress))), comparison.score()
+    origin = "; ".join([opened.label, *(note.rstrip(".") for note in notes)])
+    return DataCheck(**vars(CheckResult.of(model, origin, parity, {})), score=score)

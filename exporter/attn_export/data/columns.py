@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, product
 from typing import Any
 
+from attn_export.data.targets import Columns, Item
 from attn_runtime.errors import AttnError
 
 TEXT = "text"  # a column of this name is trusted, as one that --column names is
@@ -21,11 +22,19 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W\d_][^\s{_UNSPACED}]*")
 class Record(dict[str, str]):
     """One row's texts, by column."""
 
+    others: Mapping[str, Any] = {}  # its fields that are no texts
 
-def texts_of(pieces: Iterator[Any], asked: Sequence[str], label: str, notes: list[str]) -> Iterator[Any]:
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Record:
+        record = cls({name: value for name, value in fields.items() if isinstance(value, str)})
+        record.others = {name: value for name, value in fields.items() if name not in record}
+        return record
+
+
+def texts_of(items: Iterator[Item], asked: Sequence[str], label: str, notes: list[str]) -> Iterator[Item]:
     """Each record's text or pair of texts. The columns are chosen once, for all records."""
-    start = list(islice(pieces, _ROWS_TO_LOOK_AT))
-    names = _chosen([piece for piece in start if isinstance(piece, Record)], asked, label)
+    start = list(islice(items, _ROWS_TO_LOOK_AT))
+    names = _chosen([piece for piece, _ in start if isinstance(piece, Record)], asked, label)
     if names[1:]:
         notes.append(
             f"The texts are those of the columns {names[0]!r} and {names[1]!r}, or of the first alone for a "
@@ -34,11 +43,14 @@ def texts_of(pieces: Iterator[Any], asked: Sequence[str], label: str, notes: lis
     else:
         notes.append(f"The texts are those of the column {names[0]!r}.")
     empty = 0
-    for piece in chain(start, pieces):
+    for piece, targets in chain(start, items):
         if not isinstance(piece, Record):
-            yield piece
+            yield Item(piece, targets)
         elif texts := _cells(piece, names):
-            yield texts if texts[1:] else texts[0]
+            rest = Columns(
+                {name: one for name, one in {**piece, **piece.others}.items() if name not in names}
+            )
+            yield Item(texts if texts[1:] else texts[0], rest if targets is None else targets)
         else:
             empty += 1
     if empty:

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 
 from attn_export.data import texts
 from attn_export.data.columns import Record, texts_of
+from attn_export.data.targets import ClassFolder, Item, by_piece
 from attn_export.options import MAX_LENGTH
 from attn_runtime import folders
 from attn_runtime.arrays import Array, reading
@@ -28,7 +29,7 @@ PIECE_BYTES = 4 << 20
 MAX_SAMPLE_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
+@dataclass
 class Data:
     """Each piece is a string, a pair of strings, an image, an array, a dict of arrays, or a `Path`.
 
@@ -37,8 +38,15 @@ class Data:
 
     label: str
     first: Any
-    pieces: Iterator[Any]  # starts with `first`, and can be read once
+    items: Iterator[Item]  # starts with `first`, and can be read once
     notes: list[str] = field(default_factory=list)  # on what was read and left out; complete once all is read
+    is_table: bool = False
+    last: tuple[int, Item] = (0, Item(None))  # the piece that was read last, and its number
+
+    @property
+    def pieces(self) -> Iterator[Any]:
+        for self.last in enumerate(self.items, 1):  # noqa: B020
+            yield self.last[1].piece
 
     @property
     def is_text(self) -> bool:
@@ -58,33 +66,40 @@ class Data:
         return found if isinstance(found, np.ndarray) else None
 
 
-def open_data(given: Any, column: str | Sequence[str] | None = None) -> Data:
+def open_data(given: Any, column: str | Sequence[str] | None = None, label: str = "the data") -> Data:
     """`column` names the one that holds a table's texts, or the two of a pair."""
     asked = [column] if isinstance(column, str) else list(map(str, column or ()))
     if asked[2:]:
         raise AttnError(f"--column names {len(asked)} columns; expected one, or the two of a pair.")
     notes: list[str] = []
+    targets = None
     if isinstance(given, tuple) and len(given) in (2, 3) and _is_batch(given[0]):
-        given = given[0]  # (inputs, targets), as Keras's fit takes them
+        given, targets = given[:2]  # as Keras's fit takes them
     if isinstance(given, str | os.PathLike):
-        label, pieces = str(given), _from_path(Path(given), asked, notes)
+        label, items = str(given), _from_path(Path(given), asked, notes)
     elif isinstance(given, Mapping) or hasattr(given, "shape"):
-        label, pieces = "the data", iter(_pieces_in(given))
+        items = _items_in(given, targets)
     elif isinstance(given, Iterable):
-        label, pieces = "the data", chain.from_iterable(map(_pieces_in, given))
+        each = repeat(None) if targets is None else by_piece(targets, len(given))  # type: ignore[arg-type]
+        items = chain.from_iterable(map(_items_in, given, each))
     else:
-        raise AttnError(f"the data is a {type(given).__name__}; expected a path, an array or an iterable.")
-    first = next(pieces, None)
-    if isinstance(first, Record):
-        pieces = texts_of(chain([first], pieces), asked, label, notes)
-        first = next(pieces, None)
-    elif column and first is not None:
-        raise AttnError(
-            f"--column is for a table or for records of text, and {label} is neither. Leave it out."
-        )
+        raise AttnError(f"{label} is a {type(given).__name__}; expected a path, an array or an iterable.")
+    first = next(items, None)
+    is_table = first is not None and isinstance(first.piece, Record)
+    if first and is_table:
+        items = texts_of(chain([first], items), asked, label, notes)
+        first = next(items, None)
     if first is None:
         raise AttnError(f"{label} holds no samples. Give at least a few dozen typical inputs.")
-    return Data(label, first, chain([first], pieces), notes)
+    return Data(label, first.piece, chain([first], items), notes, is_table)
+
+
+def require_table(column: object, *opened: Data | None) -> None:
+    """One of the datasets has to be what --column is for."""
+    if column and not any(data and data.is_table for data in opened):
+        names = " and ".join(data.label for data in opened if data)
+        found = f"{names} is neither" if names else "no --calibration or --validation data was given"
+        raise AttnError(f"--column is for a table or for records of text, and {found}. Leave it out.")
 
 
 def _is_batch(value: Any) -> bool:
@@ -95,13 +110,20 @@ def _is_image(piece: Any) -> bool:
     return isinstance(piece, os.PathLike) or images.is_picture(piece)
 
 
-def _pieces_in(piece: Any) -> Iterable[Any]:
-    """The pieces in one item of the user's iterable."""
-    if isinstance(piece, tuple) and len(piece) == 2 and all(isinstance(one, str) for one in piece):
-        return [piece]
-    if isinstance(piece, tuple) and piece:  # (inputs, targets)
-        return _pieces_in(piece[0])
-    if _is_image(piece):
+def _is_pair(piece: Any) -> bool:
+    return isinstance(piece, tuple) and len(piece) == 2 and all(isinstance(one, str) for one in piece)
+
+
+def _items_in(given: Any, targets: Any) -> Iterator[Item]:
+    """Those in one element of the user's iterable."""
+    if isinstance(given, tuple) and given and not _is_pair(given):
+        return _items_in(given[0], given[1] if given[1:] else targets)
+    pieces = _pieces_in(given)
+    return map(Item, pieces, by_piece(targets, len(pieces)) if pieces[1:] else [targets])
+
+
+def _pieces_in(piece: Any) -> Sequence[Any]:
+    if _is_pair(piece) or _is_image(piece):
         return [piece]
     found = texts.records_in(piece) if isinstance(piece, Mapping) else texts.strings_in(piece)
     if found:
@@ -114,21 +136,25 @@ def _pieces_in(piece: Any) -> Iterable[Any]:
         raise AttnError("a piece of the data is ragged; expected an array or a dict of arrays.") from None
 
 
-def _from_path(path: Path, asked: Sequence[str], notes: list[str]) -> Iterator[Any]:
+def _from_path(path: Path, asked: Sequence[str], notes: list[str]) -> Iterator[Item]:
     if not path.exists():
         raise AttnError(
             f"{path} does not exist. "
             "Expected .npy, .npz, a text file, or a folder of arrays, images or recordings."
         )
     if path.is_dir():
-        for file in _files_of_one_kind(path, notes):
-            yield from _from_numpy(file) if _is_numpy(file) else [file]
+        files = _files_of_one_kind(path, notes)
+        folders_of = [next(iter(file.relative_to(path).parts[:-1]), None) for file in files]
+        names = tuple(sorted({name for name in folders_of if name}))
+        for file, name in zip(files, folders_of, strict=True):
+            folder = ClassFolder(name, names) if names else None
+            yield from (Item(piece, folder) for piece in (_from_numpy(file) if _is_numpy(file) else [file]))
     elif _is_numpy(path):
-        yield from _from_numpy(path)
+        yield from map(Item, _from_numpy(path))
     elif path.suffix.lower() in (*images.SUFFIXES, *audio.SUFFIXES):
-        yield path
+        yield Item(path)
     else:
-        yield from texts.of_file(path, asked)
+        yield from map(Item, texts.of_file(path, asked))
 
 
 def _is_numpy(path: Path) -> bool:

@@ -6,12 +6,13 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from attn_export.data.dataset import Data
 from attn_export.data.recogniser import Recogniser
 from attn_export.data.recordings import windows_of
 from attn_export.data.spectrogram import takes_audio
+from attn_export.data.targets import LABELS
 from attn_export.model.original import Forward, Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
@@ -22,21 +23,43 @@ from attn_runtime.tasks import images, raw
 from attn_runtime.tasks.speech.decoding import FEATURES, TOKENS
 
 MAX_WAITING_BATCHES, MAX_SHORT_ROWS = 8, 32
+Sample = TypeVar("Sample", bound=Arrays)
 
 
 def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arrays]:
     """Samples of one row each, at their own lengths."""
+    return (sample for sample, *_ in numbered_samples(data, original, notes))
+
+
+def _without_labels(signature: Signature, piece: Any) -> tuple[Any, Arrays]:
+    """Labels are among the arrays as `y`, or under an output's name. Beside them one input needs no name."""
+    names = {LABELS, *(spec.name for spec in signature.outputs)} - {spec.name for spec in signature.inputs}
+    if not isinstance(piece, dict) or names.isdisjoint(piece) or names.issuperset(piece):
+        return piece, {}
+    given, labels = (
+        {name: piece[name] for name in piece if (name in names) == side} for side in (False, True)
+    )
+    return next(iter(given.values())) if len(given) == 1 else given, labels
+
+
+def numbered_samples(
+    data: Data, original: Original, notes: list[str]
+) -> Iterator[tuple[Arrays, int, int, Arrays]]:
+    """Each sample, its row in its piece, the piece's number of rows, and the labels among its arrays."""
     signature, settings = original.signature, original.task.preprocessor
     for piece in _as_arrays(data, original, notes):
         try:
-            named, _ = inputs.with_batch_axis(signature, raw.preprocess(signature, settings, piece))
-            for row in range(max(max(len(array) if array.ndim else 1 for array in named.values()), 1)):
+            given, labels = _without_labels(signature, piece)
+            named, _ = inputs.with_batch_axis(signature, raw.preprocess(signature, settings, given))
+            rows = max(max(len(array) if array.ndim else 1 for array in named.values()), 1)
+            for row in range(rows):
                 one = {name: array[row : row + 1] if array.ndim else array for name, array in named.items()}
                 arrays, _, lengths = inputs.validate(signature, one)
                 signature.graph_for(lengths)
                 if isinstance(original, Recogniser) and TOKENS not in one:
                     arrays[TOKENS] = original.own_tokens(arrays[FEATURES])
-                yield {spec.name: arrays[spec.name].copy() for spec in signature.inputs}  # frees the piece
+                # Copies, which let the piece be freed.
+                yield {spec.name: arrays[spec.name].copy() for spec in signature.inputs}, row, rows, labels
         except AttnError as error:
             raise AttnError(f"{data.label} does not fit the model: {error}") from None
     notes[:0] = data.notes
@@ -55,7 +78,7 @@ def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any
             {spec.name: images.prepare(settings, spec, one, "an image of the data")} for one in data.pieces
         )
     if data.is_text and original.read_text:
-        return original.read_text(map(partial(_text_item, original.task), data.pieces), notes)
+        return original.read_text(map(partial(text_item, original.task), data.pieces), notes)
     found = (
         f"is text, and this source {'takes audio' if takes_audio(settings) else 'has no tokenizer'}"
         if data.is_text
@@ -71,7 +94,7 @@ def _as_arrays(data: Data, original: Original, notes: list[str]) -> Iterable[Any
     raise AttnError(f"{data.label} {found}. Give {others}.npy or .npz arrays: {expected}.")
 
 
-def _text_item(task: Task, item: Any) -> Any:
+def text_item(task: Task, item: Any) -> Any:
     """Two strings are a text and its target, unless the model takes pairs and the second is no label."""
     takes_pairs = isinstance(task.preprocessor, Text) and task.preprocessor.pairs != "refused"
     return item[0] if isinstance(item, tuple) and (not takes_pairs or item[1] in task.labels) else item
@@ -90,13 +113,21 @@ def sample_bytes(signature: Signature) -> int:
 
 
 def batches_of(samples: Iterable[Arrays], original: Original, padded: bool = False) -> Iterator[Arrays]:
-    """Group samples of equal length. Padding them to their graphs first gives fewer, fuller batches."""
+    """Padding the samples to their graphs first gives fewer, fuller batches."""
+    signature = original.signature
+    if padded:
+        samples = (
+            inputs.pad(signature, one, signature.graph_for(signature.lengths_of(one))) for one in samples
+        )
+    return map(inputs.concatenate, groups_of(samples, original))
+
+
+def groups_of(samples: Iterable[Sample], original: Original) -> Iterator[list[Sample]]:
+    """Samples of equal length, as many as the original can run at once."""
     signature, rows = original.signature, original.rows_at_once
-    waiting: dict[Lengths, list[Arrays]] = {}
+    waiting: dict[Lengths, list[Sample]] = {}
     for sample in samples:
-        lengths = signature.lengths_of(sample)
-        lengths = signature.graph_for(lengths) if padded else lengths
-        waiting.setdefault(lengths, []).append(inputs.pad(signature, sample, lengths))
+        waiting.setdefault(signature.lengths_of(sample), []).append(sample)
         fullest = max(waiting, key=lambda key: len(waiting[key]))
         # `rows` is for the longest graph, and shorter samples need that much less memory.
         shorter = math.prod(signature.graphs[-1]) // math.prod(fullest) if original.any_batch else 1
@@ -104,8 +135,8 @@ def batches_of(samples: Iterable[Arrays], original: Original, padded: bool = Fal
             len(waiting[fullest]) >= min(rows * shorter, max(rows, MAX_SHORT_ROWS))
             or sum(map(len, waiting.values())) > MAX_WAITING_BATCHES * rows * shorter
         ):
-            yield inputs.concatenate(waiting.pop(fullest))
-    yield from map(inputs.concatenate, waiting.values())
+            yield waiting.pop(fullest)
+    yield from waiting.values()
 
 
 def in_batches(original: Original, forward: Forward, arrays: Arrays) -> Arrays:

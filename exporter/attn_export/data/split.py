@@ -34,15 +34,19 @@ class Split:
     origin: str  # of `held_out`
     calibration: int  # how many others there were
     notes: tuple[str, ...] = ()
+    digests: frozenset[bytes] = frozenset()  # of all the user's
 
 
-def _distinct(data: Data, original: Original, notes: list[str]) -> Iterator[Arrays]:
+def digest_of(sample: Arrays) -> bytes:
+    return hashlib.sha256(b"".join(array.tobytes() for array in sample.values())).digest()[:12]
+
+
+def _distinct(data: Data, original: Original, notes: list[str], digests: set[bytes]) -> Iterator[Arrays]:
     """A repeated sample could otherwise land on both sides."""
-    digests: set[bytes] = set()
     first_values: set[tuple[str, float]] = set()
     varies = False
     for sample in samples_of(data, original, notes):
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in sample.values())).digest()[:12]
+        digest = digest_of(sample)
         if digest not in digests:
             digests.add(digest)
             if not varies:
@@ -67,6 +71,7 @@ def split(
     capacity = int(np.clip(HELD_OUT_BYTES // sample_bytes(original.signature), MIN_HELD_OUT, most))
     spare, count = min(most_tuning, capacity), 0
     notes: list[str] = []
+    digests: set[bytes] = set()
     held_out: list[Arrays] = []
     tuning: list[Arrays] = []
 
@@ -75,7 +80,7 @@ def split(
         nonlocal count
         random = np.random.default_rng(seed)
         highest: list[tuple[float, int, Arrays]] = []
-        for count, sample in enumerate(_distinct(data, original, notes) if data else (), 1):
+        for count, sample in enumerate(_distinct(data, original, notes, digests) if data else (), 1):
             heapq.heappush(highest, (random.random(), count, sample))
             if len(highest) > capacity + spare:
                 yield heapq.heappop(highest)[2]
@@ -95,5 +100,11 @@ def split(
     held_out += islice(made_up, max(MIN_HELD_OUT - own, 0) if own else wanted)
     origin = USER if own == len(held_out) else f"{USER} and {MADE_UP}" if own else MADE_UP
     return result, Split(
-        tuple(held_out), tuple(tuning or islice(made_up, spare)), typical, origin, count - own, tuple(notes)
+        tuple(held_out),
+        tuple(tuning or islice(made_up, spare)),
+        typical,
+        origin,
+        count - own,
+        tuple(notes),
+        frozenset(digests),
     )

@@ -12,6 +12,7 @@ import numpy as np
 
 from attn_export.data import tables
 from attn_export.data.columns import Record
+from attn_export.data.targets import by_piece
 from attn_runtime.arrays import read_lines
 from attn_runtime.errors import AttnError, first_line
 
@@ -41,7 +42,14 @@ def strings_in(value: Any) -> list[str] | None:
 def records_in(batch: Mapping[Any, Any]) -> list[Record]:
     """The text fields of one record, or of a batch of them."""
     found = {str(name): texts for name, value in batch.items() if (texts := strings_in(value))}
-    return [Record(zip(found, row, strict=True)) for row in zip_longest(*found.values(), fillvalue="")]
+    records = [Record(zip(found, row, strict=True)) for row in zip_longest(*found.values(), fillvalue="")]
+    others = {str(name): value for name, value in batch.items() if str(name) not in found}
+    if records and others:
+        for record, own in zip(
+            records, by_piece(others, len(records)) if records[1:] else [others], strict=True
+        ):
+            record.others = own
+    return records
 
 
 def of_file(path: Path, asked: Sequence[str]) -> Iterator[str | Record]:
@@ -75,8 +83,7 @@ def _of_json(path: Path, lines: Iterator[str]) -> Iterator[str | Record]:
         if isinstance(record, dict):
             # A list of tags beside a text is no batch of records.
             is_batch = not any(isinstance(value, str) for value in record.values())
-            strings = Record({name: value for name, value in record.items() if isinstance(value, str)})
-            yield from (records_in(record) if is_batch else []) or [strings]
+            yield from (records_in(record) if is_batch else []) or [Record.of(record)]
         elif not isinstance(record, str):
             raise AttnError(f'{where} has no text. Expected JSON Lines, each like {{"text": "..."}}.')
         elif record.strip():

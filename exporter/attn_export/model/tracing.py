@@ -173,7 +173,12 @@ def record(root: Any, forward: Forward, signature: Signature, lengths: Lengths |
         finally:
             assign_new_operations()
             running.pop()
-        if isinstance(result, tuple | list) and len(result) == 2 and is_attention(layers[path]):
+        if (
+            isinstance(result, tuple | list)
+            and len(result) == 2
+            and is_attention(layers[path])
+            and result[1] is not None
+        ):
             result = (result[0], tf.identity(result[1]))  # its consumers show whether the weights are read
         uses[path].append(Use(args, kwargs, result))
         return result

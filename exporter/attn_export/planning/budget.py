@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, repeat
 
 from attn_export.data.cases import cases_of, decoder_prefixes
 from attn_export.data.samples import in_batches
@@ -22,14 +22,18 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.verify.parity import Case, compare
 
 MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold: held-out samples and real kernels do a little worse
+GAINS_DB = (3.0, 3.0, 6.0, 12.0, math.inf)  # of each further attempt over the one before
 SPARE_DB, QUICK_SAMPLES = 6.0, 6  # a plan made for speed must pass by this much, on this many samples
 RANKING_WORK, MIN_RANKING_SAMPLES = 2e12, 3  # multiply-adds; about a minute's
 
 
 def attempts(
-    survey: Survey, draft: Plan, recipe: Recipe, tuning: Sequence[Arrays], progress: Progress
+    survey: Survey, draft: Plan, recipe: Recipe, tuning: Sequence[Arrays], is_scored: bool, progress: Progress
 ) -> Iterator[tuple[Recipe, Plan]]:
-    """The recipe as asked for, then ever more careful ones. Stop reading at the first that passes."""
+    """The recipe as asked for, then ever more careful ones. Stop reading at the first that passes.
+
+    If a file `is_scored` too, they go on past the threshold. The labelled data only accepts or rejects one.
+    """
     original = survey.original
     progress.say(f"Planning {recipe.name}")
 
@@ -78,9 +82,14 @@ def attempts(
         return headroom_of(with_rounded(plan, in_int8, wider.int8_sites), len(tuning))
 
     step = 0
-    for margin in MARGINS_DB:
-        step = bisect_left(range(steps), margin, lo=step + 1, key=headroom)
-        if step >= steps:  # a file with every site in float is not what was asked for
+    for margin, is_gain in (
+        *zip(MARGINS_DB, repeat(False)),
+        *zip(GAINS_DB if is_scored else (), repeat(True)),
+    ):
+        least = headroom(step) + margin if is_gain else margin
+        before, step = step, bisect_left(range(steps), least, lo=step + 1, key=headroom)
+        step = min(step, steps - 1) if is_scored else step
+        if step in (before, steps):  # a file with every site in float is not what was asked for
             return
         yield widened(step), make_plan(draft, widened(step))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -48,12 +49,14 @@ class Survey:
     wiring: Wiring
     costs: tuple[Cost, ...]  # in the longest graph
 
+    def site_calls(self, plan: Plan, dialect: Dialect) -> list[tuple[Any, Callable[..., Any]]]:
+        return [(site.layer, partial(site.run, plan, dialect)) for site in self.sites]
+
     def lowered(self, plan: Plan, dialect: Dialect) -> Forward:
         """The original's forward pass, with the sites following the plan."""
 
         def forward(inputs: Tensors) -> Tensors:
-            calls = ((site.layer, partial(site.run, plan, dialect)) for site in self.sites)
-            with decomposed(self.original.root, dialect.native), replaced(calls):
+            with decomposed(self.original.root, dialect.native), replaced(self.site_calls(plan, dialect)):
                 return self.original.forward(inputs)
 
         return forward

@@ -12,7 +12,7 @@ import numpy as np
 from attn_export.model.dataflow import bounds
 from attn_export.model.original import Original
 from attn_export.model.tracing import record
-from attn_runtime.bundle.signature import TensorSpec
+from attn_runtime.bundle.signature import Role, TensorSpec
 from attn_runtime.bundle.task import Classification, Images, Preprocessor
 from attn_runtime.errors import AttnError
 
@@ -39,9 +39,9 @@ def with_labels(original: Original, labels: Sequence[str]) -> Original:
             "such output. Give a name for each score, in order."
         )
     (output,) = fitting
-    scoring = task.scoring if isinstance(task, Classification) else _scoring(original, output)
-    is_regression = scoring is None or (scoring == "none" and len(task.labels) == 1)
-    if is_regression and output.shape[-1] == 1 and labels[1:]:
+    scoring = task.scoring if isinstance(task, Classification) else scoring_of(original, output)
+    is_number = scoring is None or (scoring == "none" and len(task.labels) == 1)
+    if is_number and output.shape[-1] == 1 and labels[1:]:
         raise AttnError(
             f"--labels has two names, and output {output.name!r} is a regression's one number: neither a "
             "logit nor a probability. Give one name, or end the model in a sigmoid."
@@ -56,23 +56,37 @@ def as_classifier(original: Original) -> Original:
     width = output.shape[-1]
     if others or len(output.shape) != 2 or output.dtype != "float32" or not isinstance(width, int):
         return original
-    scoring = _scoring(original, output)
+    scoring = scoring_of(original, output)
     labels = range(max(width, 2) if scoring else width)  # one score decides between two
     task = Classification(output.name, tuple(map(str, labels)), scoring=scoring or "none")
     notes = (_SIGMOID,) if scoring == "sigmoid" else ()
     return replace(original, task=task, notes=(*original.notes, *notes))
 
 
-def _scoring(original: Original, output: TensorSpec) -> str | None:
+def _bounds(original: Original, output: TensorSpec) -> tuple[float, float]:
+    return bounds(record(original.root, original.forward, original.signature).outputs[output.name])
+
+
+def _are_shares(low: float, high: float) -> bool:
+    return low >= -ROUNDING and high <= 1 + ROUNDING
+
+
+def scoring_of(original: Original, output: TensorSpec) -> str | None:
     """From what the operations let the output hold, and then from the loss. None for a regression."""
-    recording = record(original.root, original.forward, original.signature)
-    low, high = bounds(recording.outputs[output.name])
-    if low >= -ROUNDING and high <= 1 + ROUNDING:
+    low, high = _bounds(original, output)
+    if _are_shares(low, high):
         return "none"
     loss = _loss_name(getattr(original.root, "loss", None))
     if loss in _REGRESSION_LOSSES or (output.shape[-1] == 1 and low >= 0):
         return None
     return "sigmoid" if output.shape[-1] == 1 or loss in _BINARY_LOSSES else "softmax"
+
+
+def is_regression(original: Original, output: TensorSpec) -> bool:
+    """Whether a classification task's output is plain numbers, which it says by scoring them as they are."""
+    task = original.task
+    is_unscored = isinstance(task, Classification) and task.scoring == "none"
+    return is_unscored and output.role is Role.VALUES and not _are_shares(*_bounds(original, output))
 
 
 def _loss_name(loss: Any) -> str:

@@ -52,8 +52,8 @@ def _axes(step: Step) -> tuple[Axis, ...]:
     for axis, slots in sorted(step.cache_slots.items()):
         if all(spec.name != distances_name(axis) for spec in step.inputs):
             raise AttnError(
-                "the model's attention has no mask that is built from the length alone, so a stream could not "
-                "hide the empty places of its cache. Give it a causal one, or export without --stream."
+                "the model's attention has no mask that is built from the length alone, so a stream "
+                "could not hide the empty places of its cache. Give it a causal one, or export without --stream."
             )
         axes.append(Axis(axis, _cache_sizes(slots) if axis == CACHE else (slots,), pads=True, is_free=True))
     return tuple(axes)

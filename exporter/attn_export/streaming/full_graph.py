@@ -33,7 +33,8 @@ _OF_SHAPE: dict[str, Any] = {
 
 def looking_ahead(where: str, reason: str, advice: str = MAKE_CAUSAL) -> LayerError:
     return LayerError(
-        f"{where} looks ahead: {reason}, and --stream needs a causal model. {advice}, or export without --stream."
+        f"{where} looks ahead: {reason}, and --stream needs a causal model. "
+        f"{advice}, or export without --stream."
     )
 
 
@@ -56,8 +57,14 @@ class FullGraph:
         original, signature = survey.original, replace(survey.original.signature, batch=1)
         streamed = {input_key(index) for index, spec in enumerate(signature.inputs) if spec.name in sequences}
         self.markers = MarkerDialect(dialect, streamed)
-        with replaced(streamable_calls(original.root, self.markers)):
-            self.recording = record(original.root, survey.lowered(plan, self.markers), signature)
+        # The sites are replaced out here, so that the recording sees their calls too.
+        with (
+            replaced(streamable_calls(original.root, self.markers)),
+            replaced(survey.site_calls(plan, self.markers)),
+        ):
+            self.recording = record(
+                original.root, replace(survey, sites=()).lowered(plan, self.markers), signature
+            )
         self.inputs = self.recording.inputs
         self.outputs = {name: self.recording.outputs[name] for name in results}
 

@@ -55,7 +55,7 @@ def _on(chunk: Chunk, clock: Clock) -> Chunk:
 
 
 def _rows_for(step: Step, chunk: Chunk, clock: Clock, start: int, stride: int, span: int) -> Chunk:
-    """The rows that the new positions on another clock read: for position j, `span` from start + j * stride."""
+    """The rows that another clock's new positions read: for position j, `span` from start + j * stride."""
     chunk.require_own_axis()
     source, target = step.on(chunk.clock), step.on(clock)
     lead = max(-target.delay, 0)  # positions of padding alone, which no reading brings

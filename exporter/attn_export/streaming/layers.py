@@ -16,6 +16,7 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.recurrent import run_recurrence
 
 layers = keras.layers
+_PLAIN = (layers.Conv1D, layers.Conv2D)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _RECURRENT = (
@@ -42,14 +43,16 @@ def _grouped(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _dilated(layer: Any, inputs: Tensor) -> Tensor:
-    """A depthwise or separable convolution, for whose gaps TensorFlow moves positions into the batch."""
+    """A convolution with gaps, for which TensorFlow would move positions into the batch."""
     is_separable, is_1d = isinstance(layer, _SEPARABLE), len(inputs.shape) == 3
     kernel = layer.depthwise_kernel if is_separable else layer.kernel
-    y = tf.raw_ops.DepthwiseConv2dNative(
+    if layer.padding == "causal":
+        inputs = tf.pad(inputs, [(0, 0), ((layer.kernel_size[0] - 1) * layer.dilation_rate[0], 0), (0, 0)])
+    y = (tf.raw_ops.Conv2D if isinstance(layer, _PLAIN) else tf.raw_ops.DepthwiseConv2dNative)(
         input=tf.expand_dims(inputs, 1) if is_1d else inputs,
         filter=tf.expand_dims(kernel, 0) if is_1d else kernel,
         strides=[1] * 4,
-        padding=layer.padding.upper(),
+        padding="SAME" if layer.padding == "same" else "VALID",
         dilations=[1, *(1, *layer.dilation_rate)[-2:], 1],
     )
     y = tf.squeeze(y, 1) if is_1d else y
@@ -110,7 +113,11 @@ def streamable_calls(root: Any, dialect: Dialect) -> Iterator[tuple[Any, Callabl
         if is_channels_last and _is_stock(layer, layers.Conv1D) and layer.groups > 1:
             if layer.padding != "same" or layer.kernel_size == (1,):
                 yield layer, partial(_grouped, layer)
-        elif is_channels_last and _is_stock(layer, *_DEPTHWISE, *_SEPARABLE) and max(layer.dilation_rate) > 1:
+        elif (
+            is_channels_last
+            and _is_stock(layer, *_PLAIN, *_DEPTHWISE, *_SEPARABLE)
+            and max(layer.dilation_rate) > 1
+        ):
             yield layer, partial(_dilated, layer)
         elif _is_stock(layer, layers.Dense):
             yield layer, partial(_dense, layer, layer.call)

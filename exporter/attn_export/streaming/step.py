@@ -15,10 +15,20 @@ from attn_export.model.original import Tensor, Tensors
 from attn_export.sites.dialect import Dialect
 from attn_export.streaming.full_graph import FullGraph
 from attn_export.streaming.values import Answer, Arrange, CannotStream, Chunk, Clock, Static, Value, opened
-from attn_runtime.bundle.hops import Hops
+from attn_runtime.bundle.hops import Hops, Pace
 from attn_runtime.bundle.signature import BATCH, State, TensorSpec
 from attn_runtime.interpreters.cache import SPARE_POSITIONS
-from attn_runtime.streams.names import AGE, CACHE, COUNT, LAST, NEW, NEW_DISTANCES, POSITIONS, distances_name
+from attn_runtime.streams.names import (
+    AGE,
+    CACHE,
+    COUNT,
+    LAST,
+    NEW,
+    NEW_DISTANCES,
+    POSITIONS,
+    WINDOW,
+    distances_name,
+)
 from attn_runtime.streams.steps import MAX_CHUNK
 
 BLOCK = 16  # hops in a step whose shapes are fixed; fewer are padded, so a larger one would waste more
@@ -45,7 +55,7 @@ class Step:
         self.blocks: set[int] = set()  # if a rule needs a fixed number of hops, the most that it can take
         self.summarised: set[Clock] = set()  # the sequences that answers are made of
         self.shared: dict[Hashable, Any] = {}  # what several operations may need
-        self.clock, self._cache_axis, self._slots = Clock(readings), CACHE, hops.count
+        self.clock, self._cache_axis, self._slots = Clock(readings, Pace()), CACHE, hops.count
 
     def on(self, clock: Clock) -> Step:
         """The step as a sequence with this clock sees it."""
@@ -138,7 +148,9 @@ class Step:
             far = tf.reshape(far + (within[:, None, None] - within), [1, rows, -1])
             far = tf.where(far < 0, hidden, far)
         if self.delay:  # a row before the first position sees itself, so that its softmax is finite
-            far = tf.where(far > tf.reshape(tf.maximum(self.indices(), 0), [1, rows, 1]), hidden, far)
+            in_window = self.input(TensorSpec(WINDOW, "int32", (BATCH,))) * rate - (self.delay + 1)
+            furthest = tf.maximum(tf.minimum(self.indices(), in_window), 0)
+            far = tf.where(far > tf.reshape(furthest, [1, rows, 1]), hidden, far)
         return tf.minimum(far, hidden)
 
     @property

@@ -33,7 +33,7 @@ class Clock:
     """A time axis: its length on the whole sequence, and when each of its positions is complete."""
 
     length: int
-    pace: Pace = Pace()
+    pace: Pace
 
     @property
     def end(self) -> int:
@@ -70,7 +70,7 @@ class Chunk:
     clock: Clock
     inner: int = 1  # if a reshape merged time with later axes, how many entries each position has
     lead: int = 0  # how many earlier positions it has before the new ones
-    # If it has every position so far, new ones first, the operation that needed them. Only a summary may follow.
+    # If it has every position so far, the operation that needed them. Only a summary may follow.
     whole_for: Any = None
 
     def part(self, start: int | None, stop: int | None, step: int | None = None) -> Tensor:

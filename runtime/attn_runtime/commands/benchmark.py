@@ -127,7 +127,7 @@ def time_calls(
 
 
 def time_steps(model: Model, seconds: float) -> tuple[tuple[Latency, ...], float]:
-    """The latency of one hop at each of a few lengths, and the rate at which the first positions were read."""
+    """The latency of one hop at each of a few lengths, and the rate at which earlier positions were read."""
     _require_seconds(seconds)
     recorded = inputs.take_rows(vectors.read(model.bundle)[vectors.INPUT][-1], [0])
     stream, sequences = model.runner.stream_for(inputs.validate(model.signature, recorded)[0])

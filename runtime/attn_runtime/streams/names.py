@@ -4,7 +4,7 @@ STEP, START = "step", "start"  # entry points, and what the names of the model's
 NEW, CACHE = "new", "cache"  # the step's axes
 ENTRY = "place/entry"  # picks among an ONNX file's entry points, in the order of the manifest
 POSITIONS, LAST = "place/positions", "place/last"
-COUNT, AGE = "place/count", "place/age"
+COUNT, AGE, WINDOW = "place/count", "place/age", "place/window"
 DISTANCES, NEW_DISTANCES = "place/distances", "place/new_distances"
 # The kinds of state, as in `state/carried_sum_0`: the last few inputs, a cell's state, and a running sum.
 HISTORY, RECURRENT, SUM = "carried", "carried_recurrent", "carried_sum"

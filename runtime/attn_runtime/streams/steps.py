@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from attn_runtime.arrays import Array, Arrays
+from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.manifest import Manifest, Variant
 from attn_runtime.bundle.signature import Lengths, Signature, TensorSpec
 from attn_runtime.errors import AttnError
@@ -22,6 +22,7 @@ from attn_runtime.streams.names import (
     POSITIONS,
     START,
     STEP,
+    WINDOW,
     distances_name,
 )
 from attn_runtime.streams.readings import padded
@@ -132,6 +133,8 @@ class StepRunner:
             feed[COUNT] = np.array([count], np.int32)
         if AGE in self.input_names:
             feed[AGE] = np.array([min(at, self.length)], np.int32)
+        if WINDOW in self.input_names:
+            feed[WINDOW] = np.array([cache.window], np.int32)
         return self.call(self.step_entry, graph, feed, cache, Update(count, sizes) if keeps else None)
 
     def _cache_sizes(self, needed: int, spare: int, window: int) -> Lengths:

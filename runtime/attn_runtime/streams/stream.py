@@ -189,7 +189,7 @@ class Stream:
             )
         if n and self._hops and self._hops.size > 1:
             raise AttnError(
-                "this stream cannot be trimmed: it has a stride. Call reset(), and feed the positions to keep."
+                "this stream cannot be trimmed: it has a stride. Call reset(), and feed what is to stay."
             )
         cache = self._sequence.cache
         if self._sequence.dropped and int(n) > (most := cache.position - self._kept):
@@ -228,7 +228,7 @@ class Stream:
             answers = {name: parts[-1][name] for name, pace in hops.answers.items() if after >= pace.first}
         start = max(before, after - left)
         if left and any(pace.count(start) < pace.count(after) for pace in hops.sequences.values()):
-            # An output with a shorter stride has a new position already. Its hop is run again when it is whole.
+            # A faster output has a new position already. Its hop is run again when it is whole.
             parts += self._steps(as_hops(padded(waiting, 0, size - left), size), 1, True, keeps=False)
         self._sequence = self._sequence._replace(rest=_Rest(taken + whole, waiting, answers))
         outputs = {}
@@ -240,7 +240,7 @@ class Stream:
                 new = completed(hops, pace, steps, taken, before, after)
                 outputs[spec.name] = new if every else new[:, -1:]
             elif pace:
-                outputs[spec.name] = np.zeros((1, 0, *spec.shape[2:]), spec.dtype)  # type: ignore[arg-type]
+                outputs[spec.name] = np.zeros((1, 0, *spec.shape[2:]), spec.dtype)  # type: ignore[type-var]
         return outputs
 
     def _steps(self, arrays: Arrays, count: int, every: bool, keeps: bool = True) -> Iterator[Arrays]:

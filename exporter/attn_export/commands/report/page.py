@@ -6,14 +6,20 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from attn_export.bundle.destination import require_ours
+from attn_export.bundle.provenance import recorded_score
+from attn_export.commands.recheck import rebuilt
 from attn_export.commands.report import figures, speed
+from attn_export.data.dataset import Data, open_data, require_table
 from attn_export.options import CustomObjects
+from attn_export.progress import Progress
+from attn_export.validation.score import Score, score_text
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays, reading, replacing
 from attn_runtime.bundle import vectors
@@ -32,10 +38,16 @@ def write_report(
     bundle: str | os.PathLike[str],
     *,
     benches: Sequence[str | os.PathLike[str]] = (),
+    validation: Any = None,
+    column: str | Sequence[str] | None = None,
+    label_column: str | None = None,
     source: Any = None,
     custom_objects: CustomObjects = None,
 ) -> Path:
-    """Write report.html into the bundle. `benches` are files of `bench --json` output from devices."""
+    """Write report.html into the bundle. `benches` are files of `bench --json` output from devices.
+
+    The score is on `validation`, or else that of the export, if it was made on this computer.
+    """
     opened = Bundle.open(bundle)
     require_ours(opened.path / REPORT_FILE, REPORT_FILE)
     manifest, variant = opened.manifest, opened.manifest.variants[0]
@@ -43,6 +55,11 @@ def write_report(
     elsewhere += [row for row in speed.timed_by_deploy(opened) if row not in elsewhere]
     model = Model(opened, variant, None, 1)
     check, held_out = check_model(model), Parity.from_dict(variant.parity)
+    score = recorded_score(opened)
+    if validation is not None:
+        data = open_data(validation, column, "the validation data")
+        require_table(column, data)
+        score = _score(model, data, label_column, source, custom_objects)
     here, no_float = speed.timed_here(model, source, custom_objects)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -54,6 +71,8 @@ def write_report(
         passed=check.passed and held_out.passed,
         check=check,
         held_out=held_out,
+        score=score,
+        score_text=score and score_text(score),
         attention=_attention(model),
         by_site=variant.site_snr and figures.error_by_site(variant.site_snr, variant.sites),
         timed=[*here, *elsewhere],
@@ -64,6 +83,13 @@ def write_report(
     with replacing(opened.path / REPORT_FILE) as file:
         file.write(page.encode())
     return opened.path / REPORT_FILE
+
+
+def _score(model: Model, data: Data, column: str | None, source: Any, custom_objects: CustomObjects) -> Score:
+    with rebuilt(model.bundle, source, custom_objects, data) as survey, TemporaryFile() as spool:
+        from attn_export.validation.spool import Validation
+
+        return Validation(spool, survey.original, data, column, Progress()).score(model)
 
 
 def _attention(model: Model) -> dict[str, Any] | None:

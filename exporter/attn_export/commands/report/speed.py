@@ -12,7 +12,6 @@ from typing import Any
 from attn_export.commands.deployment import TIMINGS_FOLDER
 from attn_export.commands.recheck import rebuilt
 from attn_export.options import CustomObjects
-from attn_export.planning.recipe import Recipe
 from attn_runtime.bundle.folder import MAX_MANIFEST_BYTES, Bundle
 from attn_runtime.commands import benchmark
 from attn_runtime.errors import AttnError, first_line
@@ -59,11 +58,10 @@ def _megabytes(bundle: Bundle, file: str) -> float:
 
 def _float_file(bundle: Bundle, source: Any, custom_objects: CustomObjects) -> bytes:
     with rebuilt(bundle, source, custom_objects, None) as survey:
-        from attn_export.formats.converter import convert
-        from attn_export.planning.planner import draft_plan, make_plan
+        from attn_export.bundle.footprint import float_file
+        from attn_export.planning.planner import draft_plan
 
-        plan = make_plan(draft_plan(survey, {}), Recipe("float32", "float32", 0))
-        return convert(bundle.manifest.format, survey, plan)
+        return float_file(bundle.manifest.format, survey, draft_plan(survey, {}))
 
 
 def timed_by_deploy(bundle: Bundle) -> list[Timed]:

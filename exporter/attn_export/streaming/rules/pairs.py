@@ -70,7 +70,7 @@ def per_pair(step: Step, operation: Any, values: Sequence[Value], reduced: Seque
 
 
 def by_distance(step: Step, operation: Any, values: Sequence[Value], axis: int) -> Scores:
-    """Each query picks, for each key, one of its own scores for the distances. As a product, with one-hot rows."""
+    """Each query has a score for each distance, and picks one for each key: a product with one-hot rows."""
     chunk, places, shape = values[0], values[1], tuple(operation.outputs[0].shape)
     query, key, length = len(shape) - 2, len(shape) - 1, step.length
     refusal = CannotStream("it gathers with batch_dims, and not a score for each distance")

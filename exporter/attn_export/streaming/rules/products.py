@@ -217,11 +217,11 @@ class _Product:
         tables = pairs.unpacked(
             step, pairs.table(step, right.value, right.labels.index(query), right.labels.index(key))
         )
-        lefts = (
-            pairs.unpacked(step, left.value)
-            if isinstance(left.value, Scores)
-            else [plain(step, left.value).tensor] * 2
-        )
+        if isinstance(left.value, Scores):
+            lefts = pairs.unpacked(step, left.value)
+        else:
+            assert isinstance(left.value, Chunk)
+            lefts = [plain(step, left.value).tensor] * 2
         small = self.with_size(query, step.fixed_rows())
         parts = [small.multiplied(*factors, key) for factors in zip(lefts, tables, strict=True)]
         if key in self.summed:

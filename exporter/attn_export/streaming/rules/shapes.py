@@ -102,7 +102,7 @@ def repeat(step: Step, operation: Any, values: Sequence[Value]) -> list[Value]:
 
 
 def _sliced(step: Step, value: Value, before: Sequence[int], ranges: Sequence[range], result: Any) -> Value:
-    """The entries in `ranges` along each axis, in the shape of `result`, which may have other axes of size 1."""
+    """The entries in `ranges` along each axis, shaped as `result`, which may have other axes of size 1."""
     sizes, shape = tuple(map(len, ranges)), tuple(result.shape)
     index = [
         slice(None) if one == range(size) else slice(one.start, None if one.stop < 0 else one.stop, one.step)
