@@ -1,6 +1,7 @@
-# Every target sets up what it needs, from uv.lock unless it says otherwise. Only Python 3.11 to 3.13 and make are required.
+# Every target sets up what it needs, from uv.lock unless it says otherwise. Only Python 3 and make are required:
+# uv finds or fetches the release in .python-version.
 PYTHON ?= python3
-UV_VERSION := 0.14.0
+UV_VERSION := 0.14.1
 KERAS_RELEASES := 3.15 3.16
 ARGS ?= tflite --int8
 
@@ -25,11 +26,11 @@ test-slow test-zoo test-pi test-hub test-install test-browser: test-%: setup .ve
 test-slow: keras-releases
 keras-releases: $(KERAS_RELEASES:%=.venv-keras/%)
 
-# What `pip install` gives today: no lock, and no keras-hub, which holds Keras back.
+# What `pip install` gives today: no lock.
 test-newest: .venv-tflite-runtime/ready | $(UV)
-	$(UV) venv --quiet --clear --python $(PYTHON) .venv-newest
+	$(UV) venv --quiet --clear .venv-newest
 	$(UV) pip install --quiet --no-config --refresh --compile-bytecode --python .venv-newest \
-		--editable '.[audio,hub,images,micro,npu]' hypothesis pytest pytest-xdist
+		--editable '.[audio,hub,images,keras-hub,micro,npu]' hypothesis pytest pytest-xdist
 	.venv-newest/bin/pytest -n 2 -rs
 
 examples: setup

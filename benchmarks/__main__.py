@@ -1,13 +1,11 @@
 """`make bench [SUITES="layers ..."]`: measure, print Markdown, and keep the rows under build/bench."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Callable, Iterator
 
 from attn_runtime.device import system
-from benchmarks import costs, integer_only, plot, speech, streams, suites, tables, tasks, zoo
+from benchmarks import costs, integer_only, keywords, plot, speech, streams, suites, tables, tasks, zoo
 from benchmarks.tables import Row, markdown
 from benchmarks.workloads import BUILD, DEFAULT
 
@@ -24,6 +22,8 @@ _CONTESTS = (
     zoo.zoo,
     suites.instructions,
     streams.steps,
+    keywords.spotters,
+    keywords.validation,
     streams.decoders,
     speech.speech,
     integer_only.integer_only,

@@ -1,7 +1,5 @@
 """ARM instructions per inference, counted by a qemu plugin. They are not cycles, and not times."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -33,19 +31,24 @@ def counting_qemu() -> list[str] | None:
     return [str(qemu), "-plugin", str(plugin)]
 
 
-def _counted(
-    workload: Workload, entries: Sequence[Entry], runtime: str, board: str, qemu: Sequence[str]
+def counted(
+    workload: Workload,
+    entries: Sequence[Entry],
+    runtime: str,
+    board: str,
+    qemu: Sequence[str],
+    mode: str = "count",
 ) -> list[Row]:
     """Millions of instructions for one call of each file, under the board's name."""
     with guest_python(board, "bookworm", requirements_for(runtime, SYSTEMS["bookworm"]), qemu) as python:
-        process = run_worker(python, "count", runtime, 1, workload, entries)
+        process = run_worker(python, mode, runtime, 1, workload, entries)
     if process.returncode and entries[1:]:  # each alone, to find the one that fails
-        return [row for entry in entries for row in _counted(workload, [entry], runtime, board, qemu)]
+        return [row for entry in entries for row in counted(workload, [entry], runtime, board, qemu, mode)]
     if process.returncode:
         return [{"error": failure(process)}]
     counts = re.findall(r"ICOUNT (\d+)", process.stderr)[1::2]
     return [
-        {"snr_db": row["snr_db"], board: int(count) / row["calls"] / 1e6}
+        {board: int(count) / row.pop("calls") / 1e6} | row
         for row, count in zip(json.loads(process.stdout), counts, strict=True)
     ]
 
@@ -56,7 +59,7 @@ def count(workload: Workload, entries: Sequence[Entry], qemu: Sequence[str]) -> 
         row: Row = {"workload": workload.name, "runtime": runtime, "file": entry.name}
         for board in BOARDS:
             if "error" not in row:
-                row |= _counted(workload, [entry], runtime, board, qemu)[0]
+                row |= counted(workload, [entry], runtime, board, qemu)[0]
         return row
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -72,9 +75,9 @@ def with_a76(workload: Workload, entries: Sequence[Entry], rows: list[Row]) -> l
     def add(format: str) -> None:
         runtime, by_name = FOR_FORMAT[format][0], {one.name: one for one in entries if one.format == format}
         own = [row for row in rows if row["runtime"] == runtime and "error" not in row]
-        found = _counted(workload, [by_name[row["file"]] for row in own], runtime, "pi5", qemu or ())
-        for row, counted in zip(own, found, strict=True):
-            row["pi5"] = counted.get("pi5", math.inf)
+        found = counted(workload, [by_name[row["file"]] for row in own], runtime, "pi5", qemu or ())
+        for row, one in zip(own, found, strict=True):
+            row["pi5"] = one.get("pi5", math.inf)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(add, FOR_FORMAT if qemu else ()))

@@ -1,7 +1,5 @@
 """Build the files of a workload, and measure them side by side."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import subprocess

@@ -1,7 +1,5 @@
 """Real data that needs no download: Python's help topics, licence texts, and sample photographs."""
 
-from __future__ import annotations
-
 import random
 import re
 from itertools import cycle, islice

@@ -1,7 +1,5 @@
 """What the product itself costs: time and memory of each interface, on small and large models."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import statistics

@@ -1,7 +1,5 @@
 """Child process that runs streams: `MODE THREADS FILE...`, where MODE is `race`, `memory` or `endless`."""
 
-from __future__ import annotations
-
 import json
 import statistics
 import sys
@@ -107,14 +105,17 @@ def _memory(name: str, threads: int) -> dict[str, float]:
 
 
 def _growth_mb(bundle: str, threads: int) -> float:
-    """Of the peak, from a sliding stream's first steps to the rest."""
+    """Of the peak, from a sliding stream's first hops to the rest."""
     model = load(bundle, threads=threads)
     (spec,), peaks = model.signature.inputs, []
     _, window, channels = model.signature.shape(spec, 1, ())
-    stream = model.stream(window=window)
+    stream, step = model.stream(window=window), model.bundle.manifest.entries[1]
+    hop = np.arange((step.hops.size if step.hops else 1) * channels, dtype=np.float32).reshape(
+        1, -1, channels
+    )
     for count in (ENDLESS // 50, ENDLESS - ENDLESS // 50):
         for reading in range(count):
-            stream.feed(np.sin(reading * np.arange(channels, dtype=np.float32))[None, None])
+            stream.feed(np.sin(reading * hop))
         peaks.append(system.peak_memory())
     return (peaks[1] - peaks[0]) / 1e6
 

@@ -1,7 +1,5 @@
 """Integer-only files against the stock converter's, on TFLite Micro's kernels and through Vela."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial

@@ -1,7 +1,5 @@
 """Keras models of the kinds that users bring, briefly trained on made-up tasks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

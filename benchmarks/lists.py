@@ -1,7 +1,5 @@
 """Child process: `FILE RUNTIME TOKENIZER ORDER` embeds 500 sentences on all cores, from text to vectors."""
 
-from __future__ import annotations
-
 import json
 import statistics
 import sys

@@ -1,7 +1,5 @@
 """A Llama checkpoint as llama.cpp's Q8_0."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

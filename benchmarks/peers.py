@@ -1,7 +1,5 @@
 """The stock tools, each with the settings that suit attention best."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Error against latency, for the README."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

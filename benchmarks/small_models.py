@@ -1,7 +1,5 @@
 """Models of the size that microcontrollers run, briefly trained on real data that packages ship."""
 
-from __future__ import annotations
-
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,19 +74,19 @@ def sea() -> Data:
     return _windows(elnino.load().data.to_numpy()[:, 1:].ravel(), 36)
 
 
-def keywords() -> Data:
-    """Asterisk's spoken 0 to 9 (Allison Smith), in random speed, place and noise: 48 x 20 log energies."""
+def keywords(frames: int = 48, hop: int = 320, bands: int = 20) -> Data:
+    """Asterisk's spoken 0 to 9 (Allison Smith), in random speed, place and noise, as log energies."""
     random, spectra = np.random.default_rng(0), []
     decode = ("ffmpeg", "-v", "error", "-f", "g722", "-i")
     words = [subprocess.check_output([*decode, PROMPTS / f"{n}.g722", "-f", "f32le", "-"]) for n in range(10)]
-    labels, edges = random.integers(10, size=2500), np.geomspace(3, 256, 21).round().astype(int)
+    labels, edges = random.integers(10, size=2500), np.geomspace(3, 256, bands + 1).round().astype(int)
     for label in labels:
         word = np.frombuffer(words[label], np.float32)
-        times = np.arange(48 * 320 + 192) * random.uniform(0.8, 1.25) - random.uniform(-1000, 4000)
+        times = np.arange((frames - 1) * hop + 512) * random.uniform(0.8, 1.25) - random.uniform(-1000, 4000)
         clip = np.interp(times, np.arange(len(word)), word, 0, 0) * random.uniform(0.2, 1)
         clip += random.normal(0, 10 ** random.uniform(-2, -0.6), len(clip))
-        frames = np.lib.stride_tricks.sliding_window_view(clip, 512)[::320] * np.hanning(512)
-        spectra.append(np.log(np.add.reduceat(np.abs(np.fft.rfft(frames)) ** 2, edges[:-1], 1)))
+        windows = np.lib.stride_tricks.sliding_window_view(clip, 512)[::hop] * np.hanning(512)
+        spectra.append(np.log(np.add.reduceat(np.abs(np.fft.rfft(windows)) ** 2, edges[:-1], 1)))
     return np.array(spectra, np.float32), labels
 
 

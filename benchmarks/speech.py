@@ -1,7 +1,5 @@
 """whisper-tiny from file to text, on clips of about 5 s, beside CTranslate2 int8. Needs espeak-ng."""
 
-from __future__ import annotations
-
 import gc
 import statistics
 import time

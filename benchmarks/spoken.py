@@ -1,7 +1,5 @@
 """Test speech from espeak-ng, and how much of it was heard. The tests use this too, so it needs no peer."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Streams: one step of a Keras model beside the whole window, and a language model beside llama.cpp."""
 
-from __future__ import annotations
-
 import json
 import statistics
 import subprocess
@@ -76,7 +74,7 @@ class _Forecaster(Workload):
         return ({"x": one[None, :-1]} for one in (*_readings(self.calibrate, 1), *_readings(self.judge, 2)))
 
 
-def _timed(call: Callable[[], object], count: int) -> float:
+def mean_ms(call: Callable[[], object], count: int) -> float:
     began = time.perf_counter()
     for _ in range(count):
         call()
@@ -103,9 +101,9 @@ def _against_the_window(entry: Entry, peer: Entry, feeds: list[Array], expected:
         stream.reset()
         stream.feed(x[:, : -STEPS - 1])
         stream.feed(x[:, :1])
-        steps.append(_timed(lambda: stream.feed(x[:, :1]), STEPS))
+        steps.append(mean_ms(lambda: stream.feed(x[:, :1]), STEPS))
         whole(x)
-        windows.append(_timed(lambda: whole(x), 3))
+        windows.append(mean_ms(lambda: whole(x), 3))
     sliding = model.stream(window=CONTEXT)
     sliding.feed(x)
     return {
@@ -115,8 +113,8 @@ def _against_the_window(entry: Entry, peer: Entry, feeds: list[Array], expected:
         "times_as_fast": statistics.median(windows) / statistics.median(steps),
         "snr_db": snrs[0],
         "stock_SNR_dB": snrs[1],
-        "sliding_step_ms": _timed(lambda: sliding.feed(x[:, :1]), 8 * CONTEXT),
-        "growth_mb_over_100000_steps": _worker("endless", 1, str(entry.path)),
+        "sliding_step_ms": mean_ms(lambda: sliding.feed(x[:, :1]), 8 * CONTEXT),
+        "growth_mb_over_100000_steps": worker("endless", 1, str(entry.path)),
     }
 
 
@@ -129,7 +127,7 @@ def steps() -> list[Row]:
     return [_against_the_window(*pair, feeds, expected) for pair in pairs]
 
 
-def _worker(mode: str, threads: int, *names: str) -> Any:
+def worker(mode: str, threads: int, *names: str) -> Any:
     words = [sys.executable, "-m", "benchmarks.decoding_worker", mode, str(threads), *names]
     return json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
 
@@ -170,8 +168,8 @@ def decoders() -> list[Row]:
     expected = [
         original.expected({"input_ids": one[None]})["logits"][0, PROMPT_TOKENS - 1 :] for one in passages
     ]
-    for (name, row), rates in zip(rows.items(), _worker("race", 1, *rows), strict=True):
-        row |= rates | _agreement(name, passages, expected) | _worker("memory", 1, name)
+    for (name, row), rates in zip(rows.items(), worker("race", 1, *rows), strict=True):
+        row |= rates | _agreement(name, passages, expected) | worker("memory", 1, name)
         # Idle threads spin, so with two each engine has a process of its own.
-        row |= {f"{key}_2_threads": rate for key, rate in _worker("race", 2, name)[0].items() if "128" in key}
+        row |= {f"{key}_2_threads": rate for key, rate in worker("race", 2, name)[0].items() if "128" in key}
     return list(rows.values())

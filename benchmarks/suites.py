@@ -1,7 +1,5 @@
 """The contests between files. Each suite returns rows, which `tables` turns into Markdown."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import subprocess

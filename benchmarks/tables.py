@@ -1,7 +1,5 @@
 """Rows of measurements as Markdown tables."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, geometric_mean

@@ -1,7 +1,5 @@
 """Whole tasks, from what a user has to the answer: int8 bundles against float32 on onnxruntime."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence

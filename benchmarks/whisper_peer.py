@@ -1,7 +1,5 @@
 """Whisper on CTranslate2, through faster-whisper. Its converter needs PyTorch, so we fill its spec."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """Child process that runs model files. It needs only the runtime, so it also runs on 2.14 and under qemu.
 
-`MODE RUNTIME THREADS VECTORS FILE...`, where MODE is `judge`, `race` or `count`.
+`MODE RUNTIME THREADS VECTORS FILE...`, where MODE is `judge`, `race`, `count` or `hops`.
 """
 
 from __future__ import annotations
@@ -78,6 +78,20 @@ def _count(run: Runner, feeds: list[Arrays], expected: Array) -> dict[str, float
     return {"snr_db": decibels(energy(expected), energy(np.nan_to_num(got) - expected)), "calls": len(feeds)}
 
 
+def _count_hops(bundle: str, runtime: str, x: Array) -> dict[str, float]:
+    """Of a stream whose window is full."""
+    model = load(bundle, runtime=runtime, threads=1)
+    stream, hops = model.stream(window=x.shape[1]), model.bundle.manifest.entries[1].hops
+    pieces = np.split(x, hops.count if hops else x.shape[1], 1)
+    for piece in pieces * 2:
+        stream.feed(piece)
+    os.getppid()
+    for piece in pieces:
+        stream.feed(piece)
+    os.getppid()
+    return {"calls": len(pieces)}
+
+
 def _judge(start: Callable[[], Runner], feeds: list[Arrays], expected: list[Array]) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before, began = system.peak_memory(), time.perf_counter()
@@ -124,6 +138,8 @@ def main(mode: str, runtime: str, threads: str, vectors_file: str, *files: str) 
         return _judge(start, feeds, expected)
     if mode == "race":
         return _race(list(map(start, files)), _timed_feeds(feeds))
+    if mode == "hops":
+        return [_count_hops(file, runtime, feeds[0]["x"]) for file in files]
     return [_count(start(file), _timed_feeds(feeds), expected[0]) for file in files]
 
 

@@ -1,7 +1,5 @@
 """What is measured: a source, data to calibrate on, and other data to judge on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property

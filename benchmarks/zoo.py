@@ -5,8 +5,6 @@ fresh samples. We ask for int8. The stock tools get their easiest case: float32 
 tf2onnx also gets a rule for exact GELU, which would otherwise stop most models for that one reason.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable
 from functools import partial

@@ -66,17 +66,6 @@ def check_on_oldest_runtime(result):
         assert process.returncode == 0, process.stdout + process.stderr
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """`make test-newest` leaves keras-hub out, as it holds Keras back."""
-    try:
-        return (yield)
-    except ModuleNotFoundError as error:
-        if error.name != "keras_hub":
-            raise
-        pytest.skip("keras-hub is not installed")
-
-
 @pytest.fixture(autouse=True)
 def seeded_weights():
     """So that a test's models do not depend on which tests ran before it."""

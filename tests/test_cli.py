@@ -33,9 +33,12 @@ def test_the_main_job_is_quiet_and_says_what_to_do_next(tmp_path, format):
         "Planning int8",
         "Converting",
         "Verifying",
+        "Timing",
     ]
     for phrase in (
         "untrained",
+        "This file:  1.",
+        "In float32: 4.2",
         "PASS",
         "(synthetic)",
         "99% of the multiply-adds",

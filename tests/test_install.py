@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.conftest import ROOT, run
+from tests.conftest import OLD_PYTHON, ROOT, needs_old_python, run
 
 pytestmark = pytest.mark.install
 
@@ -58,11 +58,10 @@ def test_the_checker_on_python_3_9(tmp_path, shared_bundle, format):
     )
 
 
-@pytest.mark.parametrize("python", ["3.11", "3.13"])
-def test_the_exporter_resolves_for_64_bit_pi_os(python):
+def test_the_exporter_resolves_for_64_bit_pi_os():
     platform = [
         "--python-version",
-        python,
+        (ROOT / ".python-version").read_text().strip(),
         "--python-platform",
         "aarch64-manylinux_2_36",
         "--only-binary",
@@ -86,9 +85,10 @@ def test_the_readme_in_a_fresh_clone(tmp_path):
     )
 
 
+@needs_old_python
 @pytest.mark.parametrize("release", ["1.17.3", "1.18.1", "1.21.1"])
 def test_older_onnxruntimes(export, tmp_path, release):
-    python = environment(tmp_path / "old", f"onnxruntime=={release}", "numpy<2") / "python"
+    python = environment(tmp_path / "old", f"onnxruntime=={release}", "numpy<2", python=OLD_PYTHON) / "python"
     for options in (
         {"precision": "int8", "padding_mask": True, "attention_weights": False},
         {"precision": "int4"},

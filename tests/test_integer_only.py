@@ -181,7 +181,7 @@ def test_data_without_padding_still_covers_short_texts(deploy):
         model, calibration=np.random.default_rng(1).integers(1, 80, (60, 12), np.int32), **INTEGER
     )
     short = ids[:24] * (np.arange(12) < np.arange(1, 25)[:, None] // 2 + 1).astype(np.int32)
-    assert min(map(snr, np.asarray(model(short)), loaded.run(short)["y"])) > 20
+    assert min(map(snr, np.asarray(model(short)), loaded.run(short)["y"], strict=True)) > 20
 
 
 @pytest.mark.slow

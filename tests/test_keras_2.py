@@ -199,7 +199,7 @@ def test_the_textbook_encoder_then_identity(export, tmp_path, children, file, as
     custom = {"Encoder": keras_2_code.Encoder} if as_dict else keras_2_code.__file__
     bundle = export(saved(model, tmp_path / file), custom_objects=custom, seq_len=8).bundle
     deployed = attn_runtime.load(bundle)
-    assert min(map(snr, model.predict(IDS, verbose=0), deployed.run(IDS)["y"])) > 90
+    assert min(map(snr, model.predict(IDS, verbose=0), deployed.run(IDS)["y"], strict=True)) > 90
     with pytest.raises(AttnError):
         deployed.run(IDS[:, :5])
     assert attn_export.check_data(bundle, IDS, custom_objects=custom).passed
@@ -332,7 +332,7 @@ def test_every_stock_layer_is_known_by_its_settings():
                 assert not hasattr(keras.layers, name) or _has_stock_settings(
                     entry, getattr(keras.layers, name)
                 ), name
-            except (UnknownClass, ValueError):
+            except UnknownClass, ValueError:
                 refused.add(name)
             break
     assert refused == {"LocallyConnected1D", "LocallyConnected2D"}

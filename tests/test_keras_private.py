@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 
@@ -108,6 +109,15 @@ def test_input_conversion_is_a_graphs_only_cast():
     assert convert([x])[0].dtype == tf.float16 and not np.array_equal(model(x), x)
     vars(graph)[name] = list
     np.testing.assert_array_equal(model(x), x)
+
+
+def test_without_input_checks_a_model_takes_another_length():
+    model = keras.Sequential([keras.Input((9, 4)), layers.Dense(2)])
+    with pytest.raises(ValueError, match="incompatible"):
+        private.graph_of(model)(X)
+    for one in (model, private.graph_of(model)):
+        vars(one).update(private.without_input_checks())
+    assert model(X).shape[1] == private.graph_of(model)(X).shape[1] == X.shape[1]
 
 
 def test_with_lookup_table_asks_only_that_table():

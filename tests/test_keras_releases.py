@@ -96,7 +96,7 @@ def test_a_masked_bidirectional_lstm_exports(tmp_path, saver, opener, format):
     python(opener, "-m", "attn_export", format, tmp_path / "m.keras", "--out", tmp_path / "bundle")
     recorded = np.load(tmp_path / "answers.npz")
     (answers,) = attn_runtime.load(tmp_path / "bundle").run(recorded["ids"]).values()
-    assert min(map(snr, recorded["y"], answers)) > 90
+    assert min(map(snr, recorded["y"], answers, strict=True)) > 90
 
 
 @pytest.mark.slow
@@ -113,7 +113,7 @@ def test_attention_from_before_3_10_exports(deploy, tmp_path, format):
     older.set_weights(model.get_weights())
     ids = (np.arange(1, 25).reshape(3, 8) * (np.arange(8) < [[8], [5], [2]])).astype("int32")
     answers = deploy(saved_as("3.7.0", model, tmp_path / "m.keras"), format=format).run(ids)
-    assert min(map(snr, older.predict(ids, verbose=0), answers.values())) > 90
+    assert min(map(snr, older.predict(ids, verbose=0), answers.values(), strict=True)) > 90
 
 
 def saved_as(release, model, path):

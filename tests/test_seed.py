@@ -57,7 +57,7 @@ def test_a_file_that_keras_3_saved_with_it(tmp_path, file, as_dict):
     model.save(tmp_path / file)
     options = Options(custom_objects={"SelfAttention": kind} if as_dict else SEED)
     answers = open_source(tmp_path / file, options, None).expected({"x": X})
-    assert min(map(snr, model(X), answers.values())) > 100
+    assert min(map(snr, model(X), answers.values(), strict=True)) > 100
 
 
 def test_a_model_named_in_a_script(tmp_path):

@@ -33,7 +33,7 @@ def attend(h):
 
 
 def worst_sample(model, deployed, x):
-    return min(map(snr, model.predict(x, verbose=0), next(iter(deployed.run(x).values()))))
+    return min(map(snr, model.predict(x, verbose=0), next(iter(deployed.run(x).values())), strict=True))
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ class Net(keras.Model):
 
 
 def worst_sample(model, deployed, x):
-    return min(map(snr, model.predict(x, verbose=0), next(iter(deployed.run(x).values()))))
+    return min(map(snr, model.predict(x, verbose=0), next(iter(deployed.run(x).values())), strict=True))
 
 
 def test_a_model_that_trains_by_default(deploy, format):
@@ -39,7 +39,7 @@ def test_a_model_that_trains_by_default(deploy, format):
     model(X, training=False)
     weights, scores = model.get_weights(), model.scores
     deployed = deploy(model, format=format, precision="int8", calibration=X)
-    assert all(map(np.array_equal, weights, model.get_weights()))
+    assert all(map(np.array_equal, weights, model.get_weights(), strict=True))
     assert model.scores is scores
     assert worst_sample(model, deployed, X) > 30
 
@@ -66,7 +66,7 @@ def test_what_predict_itself_would_change_is_refused_untouched(export):
     weights = model.get_weights()
     with pytest.raises(AttnError, match=f"layer '{model.norm.name}' .* changes its own state"):
         export(model, calibration=X)
-    assert all(map(np.array_equal, weights, model.get_weights()))
+    assert all(map(np.array_equal, weights, model.get_weights(), strict=True))
 
 
 def test_a_half_built_model_is_not_given_random_weights(export):

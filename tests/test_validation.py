@@ -42,7 +42,7 @@ def network(width=4, activation=None, loss=None, pooled=True):
 
 
 def reviews():
-    vectorizer = layers.TextVectorization(vocabulary=WORDS)
+    vectorizer = layers.TextVectorization(vocabulary=WORDS, output_sequence_length=8)
     steps = [vectorizer, layers.Embedding(50, 8), layers.GlobalMaxPooling1D(), layers.Dense(3, "softmax")]
     return keras.Sequential([keras.Input((1,), dtype="string"), *steps])
 
@@ -212,10 +212,10 @@ def test_max_drop_widens_until_it_is_met_or_fails(export, format, tmp_path):
     plain = export(model, **options)
     held = export(model, **options | {"validation": iter(data), "max_drop": plain.score.drop / 4})
     assert plain.score.drop > 0 and held.score.drop <= plain.score.drop / 4
-    assert held.models[0].bytes > plain.models[0].bytes
+    assert set(plain.models[0].sites.values()) == {"int4"} < set(held.models[0].sites.values()) | {"int4"}
     errors = np.abs(attn_runtime.load(held.bundle).run(X)["out"] - [target for _, target in data])
     assert held.score.exported == pytest.approx(errors.mean(), rel=1e-4)
-    with pytest.raises(attn_export.ParityError, match="error grows by.*raise --max-drop") as caught:
+    with pytest.raises(attn_export.ParityError, match=r"error grows by.*raise --max-drop") as caught:
         export(model, **options | {"validation": (X, y), "max_drop": 1, "out": tmp_path / "none"})
     assert caught.value.exit_status == 1 and not (tmp_path / "none").exists()
 
@@ -235,7 +235,7 @@ def test_a_checkpoint(export, tmp_path):
     texts = [
         " ".join(np.random.default_rng(seed).choice(["a", "cat", "sat", "the"], 4)) for seed in range(20)
     ]
-    source = checkpoint(tmp_path, "bert classifier")
+    source = checkpoint(tmp_path, "bert-labels")
     model = attn_runtime.load(export(source).bundle)
     labels = [name for name, _ in model.classify(texts)]
     labels[:5] = [next(one for one in model.task.labels if one != name) for name in labels[:5]]

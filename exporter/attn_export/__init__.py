@@ -1,7 +1,5 @@
 """Export attention layers and models to TFLite and ONNX, with proof that they still match."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

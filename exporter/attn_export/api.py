@@ -1,7 +1,5 @@
 """`export`: check what can be checked cheaply, then hand over to the pipeline."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any

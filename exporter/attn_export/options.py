@@ -1,13 +1,11 @@
 """Everything a user can ask of an export, checked before any heavy import."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any
 
 from attn_export.boards.systems import BOARDS
 from attn_runtime.errors import AttnError
@@ -20,7 +18,7 @@ MAX_SCORE_BYTES = 1 << 30
 STANDARD_HEADS, STANDARD_WIDTH, STANDARD_BATCH, STANDARD_LENGTH = 8, 512, 2, 10
 MAX_LENGTH, MAX_LENGTHS, MAX_BATCH, MAX_WIDTH = 16_384, 16, 4_096, 8_192
 
-CustomObjects: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
+type CustomObjects = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The export, from source to published bundle. Each stage takes frozen values and returns one."""
 
-from __future__ import annotations
-
 import gc
 from contextlib import closing
 from dataclasses import replace

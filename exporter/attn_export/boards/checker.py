@@ -1,7 +1,5 @@
 """check.pyz: the runtime package as a zip application."""
 
-from __future__ import annotations
-
 import io
 import zipfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Run Python, and a bundle's check, on an emulated Pi."""
 
-from __future__ import annotations
-
 import json
 import shlex
 import subprocess

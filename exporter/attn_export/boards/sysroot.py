@@ -1,7 +1,5 @@
 """Build, once, the files that an emulated Pi needs: Debian's Python, the wheels, and a CPU description."""
 
-from __future__ import annotations
-
 import hashlib
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """The boards and operating systems that can be emulated."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from attn_runtime.interpreters.runtimes import LITERT, ONNXRUNTIME, TFLITE_RUNTIME

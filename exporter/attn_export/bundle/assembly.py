@@ -1,7 +1,5 @@
 """Put verified model files together with what checks them on a device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

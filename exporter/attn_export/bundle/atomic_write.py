@@ -1,7 +1,5 @@
 """Replace a bundle folder so that, whenever the process dies, the old or the new one is there whole."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import fcntl

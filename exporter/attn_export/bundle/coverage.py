@@ -1,7 +1,5 @@
 """How much of a file is really quantized, and what is left."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Where a bundle goes, and what it may replace there."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -42,7 +40,7 @@ def our_files(folder: Path) -> set[str]:
     try:
         with (folder / MANIFEST_FILE).open("rb") as file:
             listed = set(json.loads(file.read(MAX_MANIFEST_BYTES))["files"])
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         return set()
     if CHECKER_FILE not in listed:
         return set()

@@ -1,7 +1,5 @@
 """A bundle before it is written: what all its model files share, and each candidate file."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A file's size, time and memory, beside those of the same model in float32."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack, suppress
 from statistics import median
 

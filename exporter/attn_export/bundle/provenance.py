@@ -1,7 +1,5 @@
 """Where a bundle came from. The bundle gets the source's name; its path stays on this computer."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -96,7 +94,7 @@ def source_mark(bundle: Bundle) -> str | None:
 def _known_paths(bundle: Bundle) -> list[Path]:
     try:
         places = json.loads(_cached(bundle, ".json").read_bytes())
-    except (OSError, ValueError):  # an old manifest may hold the source's path, relative to the bundle
+    except OSError, ValueError:  # an old manifest may hold the source's path, relative to the bundle
         location = bundle.manifest.source.location or ""
         places = [] if Path(location).name == location else [location]
     return [Path(os.path.normpath(bundle.path.absolute() / place)) for place in places]

@@ -1,7 +1,5 @@
 """What an export found, as data and as text."""
 
-from __future__ import annotations
-
 import shlex
 from collections import Counter
 from dataclasses import dataclass

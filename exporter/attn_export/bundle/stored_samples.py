@@ -1,7 +1,5 @@
 """The samples that travel in a bundle. They are made up, unless the user asks to keep real ones."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any

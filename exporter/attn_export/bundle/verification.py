@@ -1,7 +1,5 @@
 """Run a candidate file through the device's own code, in a child process, as interpreters can crash."""
 
-from __future__ import annotations
-
 import json
 import signal
 import tempfile

@@ -1,7 +1,5 @@
 """The exporter's side of `deploy`, and its result."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """`header`: an integer-only bundle as one C header for firmware."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """`inspect`: what a bundle or a bare model file holds, and where it can run."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Build a bundle's original again, to compare the two on new data."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -80,7 +78,7 @@ def rebuilt(
                     judge=forward,
                 )
             )
-            cases = map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL])
+            cases = map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL], strict=True)
             pairs = ((case, in_batches(survey.original, forward, case.inputs)) for case in cases)
             if compare(signature, bundle.manifest.task, pairs, SAME_ORIGINAL_DB, allowances={}).passed:
                 yield survey

@@ -1,7 +1,5 @@
 """One ssh connection, which carries the runtime, the job and the bundle, so a password is asked for once."""
 
-from __future__ import annotations
-
 import io
 import json
 import re

@@ -1,7 +1,5 @@
 """Parity cases: samples grouped by length, with the original's answers to exactly those samples."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import cycle, islice

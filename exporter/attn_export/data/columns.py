@@ -1,7 +1,5 @@
 """Choose the column of a table, or the field of some records, that holds the texts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, product

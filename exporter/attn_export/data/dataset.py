@@ -1,7 +1,5 @@
 """Open the user's data as a stream of pieces, in memory that does not grow with its size."""
 
-from __future__ import annotations
-
 import math
 import os
 import zipfile
@@ -81,7 +79,7 @@ def open_data(given: Any, column: str | Sequence[str] | None = None, label: str 
         items = _items_in(given, targets)
     elif isinstance(given, Iterable):
         each = repeat(None) if targets is None else by_piece(targets, len(given))  # type: ignore[arg-type]
-        items = chain.from_iterable(map(_items_in, given, each))
+        items = chain.from_iterable(map(_items_in, given, each, strict=False))
     else:
         raise AttnError(f"{label} is a {type(given).__name__}; expected a path, an array or an iterable.")
     first = next(items, None)
@@ -119,7 +117,7 @@ def _items_in(given: Any, targets: Any) -> Iterator[Item]:
     if isinstance(given, tuple) and given and not _is_pair(given):
         return _items_in(given[0], given[1] if given[1:] else targets)
     pieces = _pieces_in(given)
-    return map(Item, pieces, by_piece(targets, len(pieces)) if pieces[1:] else [targets])
+    return map(Item, pieces, by_piece(targets, len(pieces)) if pieces[1:] else [targets], strict=True)
 
 
 def _pieces_in(piece: Any) -> Sequence[Any]:

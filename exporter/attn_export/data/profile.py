@@ -3,8 +3,6 @@
 Every figure is an average, rounded to about its own spread, so that no sample can be read from it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """An original that transcribes speech."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

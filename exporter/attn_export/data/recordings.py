@@ -1,7 +1,5 @@
 """The user's recordings as samples, through the code that prepares them on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice

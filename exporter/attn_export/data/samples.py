@@ -1,12 +1,10 @@
 """Turn pieces of data into clean samples, and samples into batches."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from attn_export.data.dataset import Data
 from attn_export.data.recogniser import Recogniser
@@ -23,7 +21,6 @@ from attn_runtime.tasks import images, raw
 from attn_runtime.tasks.speech.decoding import FEATURES, TOKENS
 
 MAX_WAITING_BATCHES, MAX_SHORT_ROWS = 8, 32
-Sample = TypeVar("Sample", bound=Arrays)
 
 
 def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arrays]:
@@ -122,7 +119,7 @@ def batches_of(samples: Iterable[Arrays], original: Original, padded: bool = Fal
     return map(inputs.concatenate, groups_of(samples, original))
 
 
-def groups_of(samples: Iterable[Sample], original: Original) -> Iterator[list[Sample]]:
+def groups_of[Sample: Arrays](samples: Iterable[Sample], original: Original) -> Iterator[list[Sample]]:
     """Samples of equal length, as many as the original can run at once."""
     signature, rows = original.signature, original.rows_at_once
     waiting: dict[Lengths, list[Sample]] = {}

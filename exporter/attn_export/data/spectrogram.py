@@ -1,7 +1,5 @@
 """How a speech model's spectrogram is made."""
 
-from __future__ import annotations
-
 from attn_runtime.bundle.signature import TensorSpec
 from attn_runtime.bundle.task import Audio, Preprocessor
 from attn_runtime.bundle.transcription import Speech

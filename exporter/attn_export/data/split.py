@@ -1,13 +1,10 @@
 """Divide a stream of samples at random, so that parity is checked on ones that shaped nothing."""
 
-from __future__ import annotations
-
 import hashlib
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -23,7 +20,6 @@ HOLD_OUT_ONE_IN, MIN_HELD_OUT, MAX_HELD_OUT, MAX_TUNING, SYNTHETIC = 5, 2, 64, 1
 HELD_OUT_BYTES = 32 << 20
 MAX_DECODED, MAX_DECODED_TUNING = 12, 4  # a decoder is judged on every token, one step at a time
 USER, MADE_UP = "user", "synthetic"
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ def _distinct(data: Data, original: Original, notes: list[str], digests: set[byt
         )
 
 
-def split(
+def split[Result](
     data: Data | None, original: Original, seed: int, use: Callable[[Iterable[Arrays]], Result]
 ) -> tuple[Result, Split]:
     """Stream the samples that are not held out through `use`. Returns its result, and the division."""

@@ -1,7 +1,5 @@
 """Made-up inputs: what a bundle stores, and what checks parity when the user gave no data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from itertools import count

@@ -1,7 +1,5 @@
 """Made-up samples for a speech model: a voice that says nothing, and a transcript of unrelated prose."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

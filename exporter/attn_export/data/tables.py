@@ -1,7 +1,5 @@
 """The rows of a CSV or TSV file."""
 
-from __future__ import annotations
-
 import csv
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, product, repeat

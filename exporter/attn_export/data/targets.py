@@ -1,7 +1,5 @@
 """What data says of a piece besides the piece itself. Calibration ignores it, so nothing here may fail."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple

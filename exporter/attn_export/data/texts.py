@@ -1,7 +1,5 @@
 """Texts, and records of texts, from files and from Python's containers."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest

@@ -1,7 +1,5 @@
 """Lookups, buckets and counts of whole numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any

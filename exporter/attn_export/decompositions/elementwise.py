@@ -1,7 +1,5 @@
 """Functions of single values, and the searches and scans that Keras builds on them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -3,11 +3,9 @@
 A complex tensor is decomposed only where real numbers are read from it, as its real and imaginary parts.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +14,7 @@ from attn_export.model.original import Tensor
 from attn_export.model.tf_private import static_value
 from attn_runtime.arrays import Array
 
-Parts: TypeAlias = tuple[Tensor, Tensor | None]  # None is an imaginary part of zero
+type Parts = tuple[Tensor, Tensor | None]  # None is an imaginary part of zero
 _LONGEST_DIRECT = 256  # a longer transform is factored, or its matrices would take megabytes
 _MOVING = {"ExpandDims", "Identity", "Pad", "Reshape", "Squeeze", "StridedSlice", "Transpose"}
 
@@ -113,7 +111,7 @@ def _parts(z: Tensor) -> Parts:
         return _times(_parts(inputs[0]), _both(_parts(inputs[1])))
     if kind in ("AddV2", "Sub"):
         join = tf.add if kind == "AddV2" else tf.subtract
-        real, imaginary = map(join, _both(_parts(inputs[0])), _both(_parts(inputs[1])))
+        real, imaginary = map(join, _both(_parts(inputs[0])), _both(_parts(inputs[1])), strict=True)
         return real, imaginary
     if kind in _MOVING:
         attributes = {name: value for name, value in operation.node_def.attr.items() if name != "T"}

@@ -1,7 +1,5 @@
 """Slicing, padding and transposing tensors with more axes than TFLite's kernels for those take."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

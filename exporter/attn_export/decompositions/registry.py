@@ -4,8 +4,6 @@ The operator itself stays in the graph, unread, and the converter drops it. Noth
 runs eagerly, so the original that judges the file is still the user's own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any

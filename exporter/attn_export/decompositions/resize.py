@@ -1,7 +1,5 @@
 """Bicubic, Lanczos and antialiased resizing. Each is linear along each axis, so it is two products."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ XNNPACK has neither `stack` nor the `where`s around a masked softmax, and each c
 `ensure_shape` at all.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Operators that slide a window over images or volumes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Whether TFLite Micro runs a file, and in how large an arena."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A firmware engineer's questions about a file, answered as data and as text."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec

@@ -1,7 +1,5 @@
 """What Vela, Arm's compiler for the Ethos-U, makes of a file."""
 
-from __future__ import annotations
-
 import csv
 import sys
 import tempfile

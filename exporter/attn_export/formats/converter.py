@@ -1,7 +1,5 @@
 """One entry to both formats. Each one's tools take a second or two to import, so only one is loaded."""
 
-from __future__ import annotations
-
 from importlib import import_module
 
 from attn_export.integer.graph import IntegerPlan

@@ -1,7 +1,5 @@
 """When a converter or an interpreter refuses a model, find the layer at fault and say what it met."""
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_left
 from collections.abc import Iterator

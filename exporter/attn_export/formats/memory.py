@@ -1,7 +1,5 @@
 """Estimate what a model file adds to a process at its peak. The factors are measured."""
 
-from __future__ import annotations
-
 from attn_export.formats.model_file import ModelFile, Operator, Value
 
 _LOOK_UPS = ("GATHER", "Gather", "EMBEDDING_LOOKUP")

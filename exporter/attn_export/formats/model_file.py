@@ -1,7 +1,5 @@
 """What a model file of either format holds, in the few terms that inspection needs."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

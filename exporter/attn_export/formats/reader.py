@@ -1,7 +1,5 @@
 """Read a model file from any tool, without running it."""
 
-from __future__ import annotations
-
 import struct
 from importlib import import_module
 

@@ -4,8 +4,6 @@ A converter never sees planned weights, so it cannot fold anything into them, co
 length, or pick an operator that some runtime gets wrong.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from itertools import product
 from typing import Any

@@ -1,14 +1,9 @@
 """Put a converted graph's operations in a good order."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
-
-Node = TypeVar("Node")
 
 
-def depth_first(
+def depth_first[Node](
     nodes: Sequence[Node],
     results: Sequence[Hashable],
     reads: Callable[[Node], Sequence[Hashable]],

@@ -1,7 +1,5 @@
 """TensorFlow's operators on single values, and softmax, as nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ V may be multiplied by any invertible matrix if the context then takes its inver
 The products on both sides absorb the matrices.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -67,14 +65,19 @@ def balanced(
             return new
         (q, k, v), (query, key, value, *masks) = old.inputs[:3], new.inputs
         if is_free(q) and is_free(k):
-            bases = list(map(balancing, _mixed(signal[q], effect[k]), _mixed(signal[k], effect[q])))
+            bases = list(
+                map(balancing, _mixed(signal[q], effect[k]), _mixed(signal[k], effect[q]), strict=True)
+            )
             for_query = sized(bases, q)
             for_key = sized([np.linalg.inv(one).T for one in bases], k)
             for_query *= np.sqrt(np.diag(np.linalg.inv(for_query.T @ for_key)))
             query, key = ops.linear(query, for_query), ops.linear(key, np.linalg.inv(for_query).T)
         if not (is_free(v) and all(one and one.kind == "linear" for one in graph.readers[old])):
             return new.reading(query, key, value, *masks)
-        basis = sized(list(map(balancing, _mixed(signal[v], signal[old]), _mixed(effect[v], effect[old]))), v)
+        basis = sized(
+            list(map(balancing, _mixed(signal[v], signal[old]), _mixed(effect[v], effect[old]), strict=True)),
+            v,
+        )
         if by_head:
             peaks = np.quantile(
                 np.abs(_by_head(np.concatenate(contexts[old]) @ basis, old.option)), 0.9999, (1, 2)

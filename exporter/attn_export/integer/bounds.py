@@ -1,7 +1,5 @@
 """How far from the data a finished file still works. The runtime refuses what lies further."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Rewrites that need the data's statistics. The function stays as it is."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Estimates of a graph's time and memory on a microcontroller, good enough to choose between forms."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 

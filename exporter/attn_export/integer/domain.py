@@ -1,7 +1,5 @@
 """The inputs that a file is made for: their grids, and copies of the data that are unlike it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

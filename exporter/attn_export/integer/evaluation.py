@@ -1,7 +1,5 @@
 """What each kind of node computes, in float. Tensors here have one more axis, in front, for the samples."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -43,7 +41,8 @@ def _windowed(node: Node, x: Tensor) -> Tensor:
         return pool(x, window.size, window.strides, window.padding)
     kernel = _floats(node.values.reshape(*window.size, x.shape[-1], -1))
     if node.kind == "conv":
-        return tf.nn.conv2d(x, kernel, window.strides, window.padding, dilations=window.dilation)
+        # Without oneDNN, conv2d has no gradient for a dilation.
+        return tf.nn.convolution(x, kernel, window.strides, window.padding, dilations=window.dilation)
     # TensorFlow's depthwise kernel takes only equal strides.
     y = tf.nn.depthwise_conv2d(
         tf.pad(x, [(0, 0), *window.margins(x.shape), (0, 0)]), kernel, [1] * 4, "VALID", None, window.dilation

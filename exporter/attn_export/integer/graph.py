@@ -1,7 +1,5 @@
 """The graph of an integer-only file. It starts in float, and ends with a grid for every tensor."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping

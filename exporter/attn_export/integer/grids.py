@@ -1,7 +1,5 @@
 """Put every tensor on a grid, with a `requantize` node wherever a reader needs another."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Samples in amounts that a graph's size allows, and how far a graph's outputs are from the exact ones."""
 
-from __future__ import annotations
-
 import numpy as np
 import tensorflow as tf
 

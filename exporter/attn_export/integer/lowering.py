@@ -1,7 +1,5 @@
 """Spell norms, GELU and attention in operations that have integer kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Make nodes. Each function works out the shape, and leaves out what would do nothing."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

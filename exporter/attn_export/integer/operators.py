@@ -1,7 +1,5 @@
 """TensorFlow's operators as nodes: products, reductions and moves. One in no table has no integer form."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

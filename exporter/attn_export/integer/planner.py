@@ -1,7 +1,5 @@
 """Plan an integer-only file: try its forms and widths, and keep those that are worth their cost."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

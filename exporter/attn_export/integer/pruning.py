@@ -1,7 +1,5 @@
 """Compute only the tokens that the outputs read, such as the class token in the last block."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

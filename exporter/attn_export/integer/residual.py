@@ -1,7 +1,5 @@
 """If only norms read a residual path, its writers can leave out the mean, which spares the norms that."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

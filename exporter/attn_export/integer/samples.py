@@ -1,7 +1,5 @@
 """The calibration samples that fix the ranges."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

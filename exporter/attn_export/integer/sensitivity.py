@@ -4,8 +4,6 @@ The gradient of a random direction of the outputs gives that for all tensors at 
 the outputs' variation.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

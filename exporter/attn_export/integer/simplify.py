@@ -1,7 +1,5 @@
 """Fold scales, shifts, reshapes and ReLUs into their neighbours. The function stays as it is."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

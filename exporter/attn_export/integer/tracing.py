@@ -1,7 +1,5 @@
 """Trace a model, and read the TensorFlow graph as nodes. No converter is involved."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Round a graph's products one after another, each fitted to the rounded inputs that it really gets."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

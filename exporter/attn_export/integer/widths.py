@@ -4,8 +4,6 @@ An operator reads and writes one width, so a change of width is an operator too.
 choices together, and makes the best choice at a given price a minimum cut.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 

@@ -1,7 +1,5 @@
 """The one attention layer, of which `SelfAttention` and every checkpoint's blocks are made."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple, Self
 
 import keras

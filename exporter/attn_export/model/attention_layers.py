@@ -1,7 +1,5 @@
 """How to read the weights and the calls of an attention layer: ours, Keras's own, or a user's."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Follow values through a traced graph."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from functools import cache

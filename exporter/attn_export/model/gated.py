@@ -1,7 +1,5 @@
 """The activation of a gated MLP, such as SwiGLU or GeGLU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Every call of Keras's private API. tests/test_keras_private.py holds each to what is assumed here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any

@@ -4,8 +4,6 @@ Each layer becomes an instance of a subclass, under the same name, with the mixi
 These override private methods of Keras; tests/test_keras_releases.py holds them to each release's `predict`.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager

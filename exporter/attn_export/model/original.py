@@ -1,10 +1,8 @@
 """What every source yields: a Keras model to export, and the answers to hold the result to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,10 +15,10 @@ from attn_runtime.inputs import row_count, take_rows
 
 BEFORE_LOGITS = "before_logits"
 
-Tensor: TypeAlias = Any
+type Tensor = Any
 Tensors = dict[str, Tensor]
 Forward = Callable[[Tensors], Tensors]
-TextItem: TypeAlias = str | tuple[str, str]  # a pair only if the task's preprocessor takes pairs
+type TextItem = str | tuple[str, str]  # a pair only if the task's preprocessor takes pairs
 TextReader = Callable[[Iterable[Any], list[str]], Iterator[Arrays]]  # (items, notes to add to) -> samples
 
 

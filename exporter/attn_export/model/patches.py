@@ -1,7 +1,5 @@
 """Run a Keras model with some layers' `call` replaced, wherever they are nested, and leave it as it was."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager

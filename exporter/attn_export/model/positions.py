@@ -1,7 +1,5 @@
 """The tensors through which attention knows where its tokens are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

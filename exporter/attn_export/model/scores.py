@@ -1,7 +1,5 @@
 """From projected Q, K and V to the context: the part of attention that stays in float."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
@@ -80,7 +78,7 @@ class HeadLayout:
         for joined, widths in projected:
             own = list(islice(counts, len(widths)))
             if len({width // count for width, count in zip(widths, own, strict=True)}) > 1:
-                parts += map(split_heads, tf.split(joined, widths, -1), own)
+                parts += map(split_heads, tf.split(joined, widths, -1), own, strict=True)
                 continue
             split = split_heads(joined, sum(own))
             parts += [split[:, start:stop] for start, stop in pairwise(accumulate(own, initial=0))]
@@ -150,7 +148,7 @@ def attend(
     spans = [slice(*edges) for edges in pairwise(queries * index // count for index in range(count + 1))]
     # No query of a causal piece looks past the piece's end.
     visible = [slice(0, min(span.stop, keys) if mask.causal else keys) for span in spans]
-    penalties = list(map(mask.penalty, spans, visible))
+    penalties = list(map(mask.penalty, spans, visible, strict=True))
 
     contexts = []
     for head in range(heads):

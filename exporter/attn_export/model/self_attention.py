@@ -1,7 +1,5 @@
 """The Keras self-attention layer that users build their models from."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

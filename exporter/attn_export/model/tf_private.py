@@ -1,7 +1,5 @@
 """Every call of TensorFlow's private API. tests/test_tf_private.py holds each to what is assumed here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any

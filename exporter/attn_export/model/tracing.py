@@ -1,7 +1,5 @@
 """Trace a forward pass at one static shape. Tracing computes nothing, so it changes no variable."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager

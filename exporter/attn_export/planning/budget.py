@@ -1,7 +1,5 @@
 """The accuracy budget: when a quantized model misses its threshold, give the fewest sites a wider type."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Run samples through the original, and gather the statistics of each site's input."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial

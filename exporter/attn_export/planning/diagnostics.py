@@ -1,7 +1,5 @@
 """Where the error comes from, simulated on one sample, for the report."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -69,7 +67,7 @@ def attention_maps(survey: Survey, plan: Plan, sample: Arrays) -> Arrays:
         real = slice(None) if call.real_queries is None else np.asarray(call.real_queries)[0] != 0
         before = np.asarray(site.reference(call, call.inputs)[1])[0][:, real]  # [heads, queries, keys]
         after = np.asarray(site.compute(unfolded, Dialect(), call, whole=True)[1])[0][:, real]
-        by_head[f"heads/{site.path}"] = np.array(list(map(_snr, before, after)), np.float32)
+        by_head[f"heads/{site.path}"] = np.array(list(map(_snr, before, after, strict=True)), np.float32)
         keys = before.shape[2] if call.mask.keys is None else before.shape[1]  # padding is not shown
         crop = np.s_[:MAP_HEADS, :MAP_TOKENS, : min(keys, MAP_TOKENS)]
         if before.size:  # the sample may be all padding

@@ -1,7 +1,5 @@
 """The attempts at an integer-only file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from attn_export.integer.graph import IntegerPlan

@@ -1,7 +1,5 @@
 """The passes that turn a draft, which holds the original's own weights, into the plan of a file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import or_

@@ -1,7 +1,5 @@
 """Recipes: the few choices that decide a model file. They are data, and go into the manifest."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from attn_export.options import DEFAULT_MIN_SNR, FLOAT_PRECISIONS, Options

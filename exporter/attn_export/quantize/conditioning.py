@@ -1,7 +1,5 @@
 """Ways to prepare a projection's input for int8, which leave its function as it is, and the error of each."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Rotations, and the change of basis that suits two operands at once."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

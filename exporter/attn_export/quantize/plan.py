@@ -1,7 +1,5 @@
 """A plan: every number that will be in the file. Rounded or not, a plan can be run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise

@@ -1,7 +1,5 @@
 """Round weights to integers."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from attn_export.quantize.matrices import damped

@@ -1,7 +1,5 @@
 """What calibration learns about a site's input, in memory that does not grow with the data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 

@@ -1,7 +1,5 @@
 """Weights as plain arrays, in one layout whatever file they came from."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Attention layers whose maths is known, or shown, to be standard."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

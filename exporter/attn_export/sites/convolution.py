@@ -1,7 +1,5 @@
 """Conv1D and Conv2D: a projection with a window. Where windows do not overlap, it is a plain projection."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

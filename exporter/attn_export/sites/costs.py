@@ -1,7 +1,5 @@
 """What each layer costs, in multiply-adds and in bytes of float weights."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Dense, and EinsumDense where it is a plain matrix product."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """How planned operations are decomposed. This class is plain TensorFlow; each format overrides parts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial

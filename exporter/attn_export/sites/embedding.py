@@ -1,7 +1,5 @@
 """Embedding tables, and those that also make a language model's logits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

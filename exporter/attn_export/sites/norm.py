@@ -1,7 +1,5 @@
 """Layer and RMS norms. As basic operations they are faster, exact on constant tokens, and absorb a gain."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar

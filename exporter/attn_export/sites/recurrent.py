@@ -1,7 +1,5 @@
 """LSTM and GRU. One product serves the inputs of all steps, and short sequences are unrolled."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Trace the original once, to learn which layers are sites, how they are wired, and what they cost."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Read from a traced graph which site feeds which projection, and which ones see the model's raw input."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Find one attention layer among a file's tensors, in any of the layouts that people save."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """From whatever the user named to an `Original`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Any

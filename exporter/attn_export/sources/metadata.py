@@ -1,7 +1,5 @@
 """What a Keras model does not say about itself: the names of its classes, and how its images are scaled."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Tell from its name alone what kind of source a string is, without importing TensorFlow."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

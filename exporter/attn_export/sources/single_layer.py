@@ -1,7 +1,5 @@
 """One attention layer as a model of its own, with the documented inputs and outputs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Named tensors in .npz, .safetensors and HDF5 files, read one at a time and checked."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """Show that a model is causal, by changing the future and watching the past."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, islice

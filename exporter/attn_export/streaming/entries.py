@@ -1,7 +1,5 @@
 """Decide whether a model streams, and find the signatures of its step and its start."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from attn_export.data.cases import takes_prefix
@@ -53,7 +51,7 @@ def _axes(step: Step) -> tuple[Axis, ...]:
         if all(spec.name != distances_name(axis) for spec in step.inputs):
             raise AttnError(
                 "the model's attention has no mask that is built from the length alone, so a stream "
-                "could not hide the empty places of its cache. Give it a causal one, or export without --stream."
+                "could not hide the empty places of its cache. Add a causal one, or export without --stream."
             )
         axes.append(Axis(axis, _cache_sizes(slots) if axis == CACHE else (slots,), pads=True, is_free=True))
     return tuple(axes)

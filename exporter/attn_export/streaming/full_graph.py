@@ -1,7 +1,5 @@
 """The planned model, traced on one whole sequence, with its operations sorted by what they depend on."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The forward passes of a stream's two entry points: the step, and the start, for unstreamed inputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Earlier rows of a sequence, for whatever reads it in windows: convolutions, pooling, patches and shifts."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

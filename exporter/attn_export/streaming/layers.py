@@ -1,7 +1,5 @@
 """Stock layers that are no sites, and whose own operations hide what they do along the sequence."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Trace the planned model with its planned operations left as marks, so that a step can redo them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace

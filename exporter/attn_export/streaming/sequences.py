@@ -1,7 +1,5 @@
 """Which of a model's inputs a stream is fed. The others are given whole."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from attn_runtime.bundle.signature import BATCH, Role, Signature, TensorSpec

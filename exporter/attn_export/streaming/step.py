@@ -1,7 +1,5 @@
 """One trace of a step. Its inputs are the positions and the state that the rules have asked it for."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable, Hashable, Sequence

@@ -1,7 +1,5 @@
 """Answers for the sequence so far. What is summarised is cached, so a window can forget it exactly."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

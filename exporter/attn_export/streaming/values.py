@@ -1,11 +1,9 @@
 """What stands in a step for each tensor of the whole sequence."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import tensorflow as tf
 
@@ -106,7 +104,7 @@ class Scores:
         return int(self.parts[0].shape[1]) * self.group
 
 
-Value: TypeAlias = Static | Chunk | Scores
+type Value = Static | Chunk | Scores
 Arrange = Callable[[Tensor], Tensor]
 
 

@@ -1,7 +1,5 @@
 """One pass over a finished bundle's new data: for parity and, if it has labels, for the score."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from attn_export.data.cases import expected_of

@@ -1,7 +1,5 @@
 """Samples with their labels, from whichever place the data has those."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

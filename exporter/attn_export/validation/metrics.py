@@ -1,7 +1,5 @@
 """How an output is held against labels. The model allows some metrics, and the labels choose among them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """The original's score and the file's, as data and as text."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Score a model file beside its original, a batch of labelled samples at a time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -42,7 +40,7 @@ def _scored_output(original: Original, example: Example) -> TensorSpec:
     if len(names) != 1 or all(spec.name != names[0] for spec in specs):
         raise LabelError(
             f"the model has the outputs {[spec.name for spec in specs]}; expected labels for one of them. "
-            "Give them under its name, in the .npz or as (inputs, {name: labels}), or choose it with --labels."
+            "Give them under its name, in the .npz or as (inputs, {name: labels}), or pick it with --labels."
         )
     return original.signature.output(names[0])
 

@@ -1,7 +1,5 @@
 """The validation data of an export. It is read once, before the slow work, and scores any number of files."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Add up two models' answers against the labels, in memory that does not grow with their number."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import Counter

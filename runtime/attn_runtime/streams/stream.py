@@ -240,7 +240,7 @@ class Stream:
                 new = completed(hops, pace, steps, taken, before, after)
                 outputs[spec.name] = new if every else new[:, -1:]
             elif pace:
-                outputs[spec.name] = np.zeros((1, 0, *spec.shape[2:]), spec.dtype)  # type: ignore[type-var]
+                outputs[spec.name] = np.zeros((1, 0, *spec.shape[2:]), spec.dtype)
         return outputs
 
     def _steps(self, arrays: Arrays, count: int, every: bool, keeps: bool = True) -> Iterator[Arrays]:

@@ -50,7 +50,7 @@ def real_values(signature: Signature, spec: TensorSpec, inputs: Arrays, shape: t
     mask = signature.mask_of(axis)
     if mask is None:
         return np.ones(rows, bool)
-    real = np.expand_dims(inputs[mask] != 0, [other for other in range(1, len(shape)) if other != at])
+    real = np.expand_dims(inputs[mask] != 0, tuple(other for other in range(1, len(shape)) if other != at))
     return np.broadcast_to(real, shape if at == len(shape) - 1 else rows)
 
 

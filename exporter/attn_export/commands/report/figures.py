@@ -1,7 +1,5 @@
 """The report's pictures, as PNG data URLs."""
 
-from __future__ import annotations
-
 import base64
 import io
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """`report`: one self-contained page about a bundle."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Latencies for the report: this computer's, beside float, and those brought from devices."""
 
-from __future__ import annotations
-
 import json
 import os
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Write planned operations with onnxruntime's fused kernels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise

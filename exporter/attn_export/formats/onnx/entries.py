@@ -1,7 +1,5 @@
 """Several entry points in one ONNX graph, so that the file holds their weights once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

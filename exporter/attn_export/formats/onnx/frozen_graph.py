@@ -1,7 +1,5 @@
 """What tf2onnx is handed: a graph in which everything but the inputs is a constant, and two rules."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from onnx import TensorProto

@@ -1,10 +1,8 @@
 """Add nodes and initializers to an ONNX graph, and tidy it into a repeatable file."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +14,7 @@ from attn_export.quantize.plan import Stored
 from attn_export.quantize.rounding import can_saturate
 
 IR_VERSION, OPSET, MICROSOFT = 8, 17, "com.microsoft"  # what onnxruntime 1.16 and later load
-Value: TypeAlias = ir.Value
+type Value = ir.Value
 _NUMBERS = count()
 
 

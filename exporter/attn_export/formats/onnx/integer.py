@@ -3,8 +3,6 @@
 Inside it 8-bit tensors are uint8, which has the faster kernels in onnxruntime.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Read a .onnx file."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import onnx

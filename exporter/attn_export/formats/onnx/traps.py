@@ -1,7 +1,5 @@
 """Forms that onnxruntime refuses, crashes on, gets wrong or runs slowly. See docs/runtimes.md."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx

@@ -1,7 +1,5 @@
 """Write a .onnx file: one static graph per length, chosen by If nodes, over one copy of the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

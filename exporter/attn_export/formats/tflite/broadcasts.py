@@ -3,8 +3,6 @@
 XNNPACK has no such limit, but it is left out of a graph that has a loop.
 """
 
-from __future__ import annotations
-
 import math
 from itertools import groupby
 from typing import Any

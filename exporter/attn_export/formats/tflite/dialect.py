@@ -1,7 +1,5 @@
 """Write planned operations in the forms that tflite-runtime 2.14 and LiteRT both get right."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 

@@ -1,7 +1,5 @@
 """Add tensors and operators to a TFLite flatbuffer."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 from collections.abc import Sequence
@@ -31,7 +29,7 @@ class Graph:
         self, shape: Sequence[int | None], dtype: str = "float32", scales: Any = None, zero_point: int = 0
     ) -> int:
         """`scales` is one number, or one for each index of the first axis."""
-        tensor = schema.TensorT()
+        tensor: Any = schema.TensorT()  # its annotations ask for lists, where arrays are packed faster
         tensor.shape, tensor.type = [size or 1 for size in shape], getattr(schema.TensorType, dtype.upper())
         if scales is not None:
             tensor.quantization = schema.QuantizationParametersT()
@@ -44,7 +42,7 @@ class Graph:
         self, values: Array, site: str | None = None, scales: Any = None, bits: int = 8, zero_point: int = 0
     ) -> int:
         index = self.tensor(values.shape, "int4" if bits == 4 else values.dtype.name, scales, zero_point)
-        buffer = schema.BufferT()
+        buffer: Any = schema.BufferT()
         buffer.data = (
             pack_nibbles(values) if bits == 4 else np.ascontiguousarray(values).view(np.uint8).ravel()
         )

@@ -1,7 +1,5 @@
 """An integer-only graph as a TFLite file, in the operators that LiteRT, TFLite Micro and Vela all have."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -114,7 +112,7 @@ def _would_be_overwritten(integers: IntegerGraph, node: Node) -> bool:
 
 
 def write(integers: IntegerGraph, signature: Signature) -> bytes:
-    subgraph = schema.SubGraphT(tensors=[], operators=[])
+    subgraph: Any = schema.SubGraphT(tensors=[], operators=[])
     model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[subgraph], buffers=[schema.BufferT()])
     graph = Graph(model, subgraph)
     tensors: dict[Node, int] = {}

@@ -1,7 +1,5 @@
 """Make static graphs of one that was converted with its length left open. They differ only in shapes."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Read a .tflite file."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Forms that a TFLite interpreter refuses, crashes on, gets wrong or runs slowly. See docs/runtimes.md."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from attn_export.formats.model_file import CAUTION, CRASHES, REFUSED, WRONG, ModelFile, Operator, Trap

@@ -1,7 +1,5 @@
 """Write a .tflite file: one signature per length, over one copy of the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -5,8 +5,6 @@ likewise Q against K, unless a norm or rotary positions come between. Heads that
 It applies to every attention layer that has a projection to round.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

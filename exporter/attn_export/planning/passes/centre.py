@@ -4,8 +4,6 @@ Subtracting any other mean would turn an input that is quieter than the data int
 is large wherever the difference from the mean is, so the error stays in proportion for every input.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -3,8 +3,6 @@
 Without data there is nothing to simulate, so every input is smoothed and rotated.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

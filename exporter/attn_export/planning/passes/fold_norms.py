@@ -1,7 +1,5 @@
 """Let a norm apply the gain of the projection after it, where nothing else reads that norm."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from attn_export.planning.recipe import Recipe

@@ -1,7 +1,5 @@
 """Choose what is not rounded. Every later pass leaves those sites alone."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from attn_export.planning.recipe import Recipe

@@ -4,8 +4,6 @@ Two additions go, and the context has less to spend its range on. V's bias stays
 and K's if a norm or rotary positions come after it.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from attn_export.planning.passes.centre import CANCELLED

@@ -1,7 +1,5 @@
 """Give every site its final type. Integers are rounded with error feedback against their input."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

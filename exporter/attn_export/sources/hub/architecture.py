@@ -1,7 +1,5 @@
 """The parts in which a family describes its model. They hold sizes and tensor names, and no weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ The model that we build from it is also the judge of the export. So whatever is 
 not implemented has to be refused here: no later check could see it.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re

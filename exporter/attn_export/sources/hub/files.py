@@ -1,7 +1,5 @@
 """Where a checkpoint's files come from: a folder, or the hub, which gives the weights only when asked."""
 
-from __future__ import annotations
-
 import glob
 import json
 from contextlib import suppress

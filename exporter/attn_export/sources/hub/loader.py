@@ -1,7 +1,5 @@
 """From a checkpoint's name to an `Original`."""
 
-from __future__ import annotations
-
 from attn_export.data.dataset import Data
 from attn_export.model.original import Original
 from attn_export.options import Options

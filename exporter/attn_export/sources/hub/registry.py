@@ -1,7 +1,5 @@
 """The model families, and the opening of a checkpoint as one of them. No TensorFlow is needed for it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 

@@ -1,7 +1,5 @@
 """Tell the user's classes in a file from Keras's own, which may have the same names."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -104,7 +102,6 @@ def import_keras_hub_if_used(contents: Contents, label: str) -> None:
             except ImportError as error:
                 raise AttnError(
                     f"{label} uses keras-hub's {entry['class_name']}, and that package does not import here "
-                    f"({first_line(error)}). Run `pip install '.[keras-hub]'`, which also picks a "
-                    "release of Keras that fits it."
+                    f"({first_line(error)}). Run `pip install '.[keras-hub]'`."
                 ) from None
             return

@@ -1,7 +1,5 @@
 """Read a saved model's description and tensors, in any of Keras's containers, without building anything."""
 
-from __future__ import annotations
-
 import json
 import zipfile
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Load .keras and legacy .h5 files in safe mode, with the classes that the user gives or vouches for."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Name a Keras model's inputs and outputs, and call it as `predict` does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Find which free axes of a Keras model's inputs go together, and choose the lengths to export."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Find a Keras model's masks: inputs that only gate other values, and whose zeros hide positions."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

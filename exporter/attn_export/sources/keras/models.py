@@ -1,7 +1,5 @@
 """A Keras model, whole or for one of its attention layers."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import Any

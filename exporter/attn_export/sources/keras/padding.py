@@ -1,7 +1,5 @@
 """Find out whether a Keras model gives the same results when zeros are appended to its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

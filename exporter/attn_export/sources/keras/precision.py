@@ -1,7 +1,5 @@
 """Run a mixed-precision model in float32, which is what its weights were kept in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Inputs on which a Keras model is run to find out how it behaves."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Refuse a file whose release of Keras 3 computed something that `model/keras_releases.py` cannot repeat."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

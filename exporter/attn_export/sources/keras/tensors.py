@@ -1,7 +1,5 @@
 """Learn from a trace what a Keras model's tensors are: the outputs' shapes, and what each one means."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

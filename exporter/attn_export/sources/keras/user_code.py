@@ -1,7 +1,5 @@
 """Run a Python file that the user named. Nothing else that we open can run code."""
 
-from __future__ import annotations
-
 import inspect
 import random
 import runpy

@@ -1,7 +1,5 @@
 """Build a model that Keras 2 saved from Keras 3's layers, set to compute what Keras 2's did."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The child's program. Here `keras` and `tensorflow.keras` are tf-keras, so Keras 3 is out of reach."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import runpy
@@ -169,7 +167,7 @@ def main() -> None:
     while True:
         try:
             request, arrays = receive(parent)
-        except (EOFError, OSError):
+        except EOFError, OSError:
             return
         try:
             value, results = getattr(judge, request["method"])(arrays, **request["settings"])

@@ -1,7 +1,5 @@
 """A Keras 2 functional model, as one Keras 3 layer that makes the same calls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Make tf-keras the reference for a rebuilt model, once the two agree on inputs with padding and masks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -48,7 +46,7 @@ def judged_layer(original: Original, process: Keras2Process) -> Original:
     process.ask("choose", [weights.query.kernel])
     x = np.random.default_rng(0).normal(size=(2, max(signature.lengths[-1], 2), weights.query.inputs))
     ours, theirs = SelfAttention.from_weights(weights)(x), process.ask("attend", [x.astype(np.float32)])[1]
-    if any(map(_differs, map(np.asarray, ours), theirs)):
+    if any(map(_differs, map(np.asarray, ours), theirs, strict=True)):
         raise AttnError(
             f"layer {original.name!r} of {process.label} is not standard self-attention in Keras 2, which "
             f"saved it. {_ADVICE}"

@@ -1,7 +1,5 @@
 """What the two processes exchange: JSON, then arrays as an .npz file. Neither can hold code."""
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Sequence

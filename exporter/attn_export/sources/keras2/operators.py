@@ -1,7 +1,5 @@
 """The steps of a Keras 2 graph that have no weights, and that Keras 3 lacks or does differently."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from functools import reduce

@@ -1,7 +1,5 @@
 """Start the child, ask it, and end it."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys
@@ -41,7 +39,7 @@ class Keras2Process:
         try:
             send(self._connection, {"method": method, "settings": settings}, arrays)
             reply, results = receive(self._connection)
-        except (EOFError, OSError):
+        except EOFError, OSError:
             last = (self.folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
             raise AttnError(
                 f"tf-keras, which judges {self.label}, ended with status {self.child.wait()}: {last[:300]}"

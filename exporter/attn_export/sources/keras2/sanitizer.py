@@ -4,8 +4,6 @@ tf-keras imports what a file names, and its .h5 loader has no safe mode. So the 
 own layers and the like, arithmetic, and what the user gave.
 """
 
-from __future__ import annotations
-
 import json
 import shutil
 import zipfile

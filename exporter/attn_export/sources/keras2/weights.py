@@ -1,7 +1,5 @@
 """Put the tensors of a Keras 2 file into the rebuilt layers. Each must have one place, and each place one."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from typing import Any

@@ -1,7 +1,5 @@
 """Operations that work along some axes. Unless time is one of them, they treat each position on its own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Operations on each value alone, with broadcasting."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

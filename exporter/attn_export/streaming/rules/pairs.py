@@ -3,8 +3,6 @@
 The number of queries is fixed here, so each part can take the tensor's own layout, with the keys open.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Matrix products. One that pairs positions makes scores, and its keys and values become the cache."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Sequence
@@ -92,7 +90,7 @@ class _Product:
                 return [*order, factor.time].index(factor.time)
             return -1 if isinstance(factor.value, Scores) else len(order) + 1
 
-        left, right = sorted(map(_Factor, values, terms, shapes), key=rank)
+        left, right = sorted(map(_Factor, values, terms, shapes, strict=True), key=rank)
         self.step, self.left, self.right, self.result = step, left, right, result
         self.shape, self.sizes = tuple(operation.outputs[0].shape), left.sizes | right.sizes
         self.batch = [label for label in left.sizes if label in right.sizes and label in result]
@@ -169,7 +167,7 @@ class _Product:
         both = self.step.cached(
             self.right.as_matrices(values.tensor, key, self.batch, self.summed, self.columns)
         )
-        return self._chunk(tf.add(*map(tf.matmul, weights.parts, both)), rows, query)
+        return self._chunk(tf.add(*map(tf.matmul, weights.parts, both, strict=True)), rows, query)
 
     def by_position(self, chunk: Chunk, other: Value) -> Chunk:
         right, time, batch = self.right, self.left.time, self.batch

@@ -1,7 +1,5 @@
 """Recurrent layers and running sums: state that each position moves on."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

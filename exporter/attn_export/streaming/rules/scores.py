@@ -4,8 +4,6 @@ An empty place in the cache counts as a key in the future, so the model's own ma
 mask is written.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

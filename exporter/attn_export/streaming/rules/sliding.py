@@ -1,7 +1,5 @@
 """Convolutions and pooling. Along time they run as they are, on the rows that the new windows cover."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

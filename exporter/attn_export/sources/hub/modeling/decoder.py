@@ -1,7 +1,5 @@
 """A decoder, as a plain causal pass over a whole sequence. `streaming/` derives its cache and its step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

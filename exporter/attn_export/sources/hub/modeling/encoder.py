@@ -1,7 +1,5 @@
 """An encoder as a whole model, or one attention layer of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """What follows an encoder's last block: pooling, a classifier, or nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """The described parts of a transformer, as Keras layers."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -60,9 +58,9 @@ def attention_weights(tensors: Tensors, part: described.Attention, width: int) -
         kernels, biases = (
             np.split(one, [queries, queries + keys], -1) for one in (joined.kernel, joined.bias)
         )
-        query, key, value = map(Linear, kernels, biases)
+        query, key, value = map(Linear, kernels, biases, strict=True)
     else:
-        query, key, value = map(tensors.linear, inputs, [width] * 3, (queries, keys, keys))
+        query, key, value = map(tensors.linear, inputs, [width] * 3, (queries, keys, keys), strict=True)
     head_norm = bias = None
     if part.norms:
         for_query, for_key = (_gain(tensors, one, part.depth) for one in part.norms)

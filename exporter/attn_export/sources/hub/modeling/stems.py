@@ -1,7 +1,5 @@
 """What precedes an encoder's first block: the embedding of tokens, image patches or a spectrogram."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -123,7 +121,7 @@ def _audio(checkpoint: Checkpoint, part: AudioEmbeddings, width: int) -> Stem:
         padded = tf.pad(x, [(0, 0), (1, 1), (0, 0)])
         return tf.concat([padded[:, tap : tap + x.shape[1] : stride] for tap in range(3)], -1)
 
-    first, second = map(convolution, part.convolutions, ("conv1", "conv2"), (part.bins, width))
+    first, second = map(convolution, part.convolutions, ("conv1", "conv2"), (part.bins, width), strict=True)
     positions = tensors.get(part.positions, part.tokens, width)
 
     def run(given: Tensors) -> Tensor:

@@ -1,7 +1,5 @@
 """How a checkpoint takes text, and lines of text as samples."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from itertools import chain, cycle
 

@@ -1,7 +1,5 @@
 """The options of config.json that all families know. Any that a family does not know is refused."""
 
-from __future__ import annotations
-
 import re
 
 from attn_export.sources.hub.checkpoint import Checkpoint

@@ -1,7 +1,5 @@
 """What a checkpoint says about writing: where a text starts and stops, and how messages become one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from attn_export.sources.hub.checkpoint import Checkpoint

@@ -1,7 +1,5 @@
 """A checkpoint's image processor."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The frequencies of a checkpoint's rotary positions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What sentence-transformers saves beside a model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +27,7 @@ def pooling_of(checkpoint: Checkpoint) -> Pooling | None:
     try:
         packages, _, kinds = zip(*(module["type"].rpartition(".") for module in modules), strict=True)
         folders = [str(module["path"]) for module in modules]
-    except (TypeError, KeyError, AttributeError, ValueError):
+    except TypeError, KeyError, AttributeError, ValueError:
         raise AttnError(f"{checkpoint.name}: modules.json is damaged. Save the model again.") from None
     if list(kinds) not in _CHAINS or any(one.split(".")[0] != "sentence_transformers" for one in packages):
         found = [module["type"] for module in modules]

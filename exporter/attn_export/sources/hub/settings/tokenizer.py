@@ -4,8 +4,6 @@ For a named class, such as BertTokenizer, it takes only the vocabulary from toke
 from the class and from tokenizer_config.json. `_has_own_splitting` is the one exception that we make.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Join Whisper's encoder and decoder into one model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from attn_export.data.recogniser import Recogniser

@@ -1,7 +1,5 @@
 """What Whisper's settings say of its audio and of its special tokens."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Find out whether a Whisper was tuned without timestamps. No file of a checkpoint says so."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

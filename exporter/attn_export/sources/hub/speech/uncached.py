@@ -1,7 +1,5 @@
 """The float model, as a stream that the runtime's decoding can drive. Calibration gets its tokens so."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """From TensorFlow's regular expressions (RE2) to Python's, as far as they can mean the same."""
 
-from __future__ import annotations
-
 import re
 import string
 

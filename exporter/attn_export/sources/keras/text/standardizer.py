@@ -1,7 +1,5 @@
 """Read what a function does to a string from its trace, as steps that the runtime can repeat."""
 
-from __future__ import annotations
-
 import re
 import string
 from collections.abc import Callable

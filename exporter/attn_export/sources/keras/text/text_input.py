@@ -1,7 +1,5 @@
 """Call a text model with ids, in place of the strings that its TextVectorization layer would read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Put a TextVectorization layer's vocabulary and settings in the bundle, once they give Keras's own ids."""
 
-from __future__ import annotations
-
 import json
 import string
 from collections.abc import Callable, Iterable, Iterator
