@@ -137,12 +137,8 @@ def _footprint_text(own: Footprint, other: Footprint | None) -> str:
             return f"about {size_text(one.bytes)}; not built, so not timed"
         return f"{size_text(one.bytes)}, {one.ms:.3g} ms, about {size_text(one.memory_bytes)} of memory"
 
-    if other is None:
-        return f"This file: {text(own)}. The time is of {own.timed}, on one core of this computer."
-    return (
-        f"This file:  {text(own)}. The time is of {own.timed}, on one core of this computer.\n"
-        f"In float32: {text(other)}."
-    )
+    line = f"This file:  {text(own)} (timed here: {own.timed}, on one core)"
+    return line if other is None else f"{line}\nIn float32: {text(other)}"
 
 
 def result_text(result: ExportResult) -> str:

@@ -59,6 +59,9 @@ class KVCache:
         """`constants` are inputs that no step changes, such as the keys of an encoder's output."""
         self._step, self.constants, self.window = step, constants, window
         self.max_sizes = {axis.name: min(axis.lengths[-1], window) for axis in step.axes[1:]}
+        self._states: dict[str | None, list[tuple[str, str]]] = {}  # by axis
+        for state in step.state:
+            self._states.setdefault(state.axis, []).append((state.input, state.update))
         self._commit = _Commit(0, 0, sizes, ())
         self._storage: tuple[Views, Lengths] = {}, sizes  # the tensors and their slots, which change together
         self.unbind()
@@ -119,15 +122,12 @@ class KVCache:
             self.unbind()
         tensors = self._storage[0]
         for positions, outputs in pending:
-            count = len(positions)
-            slots = {axis: _slots(positions, size) for axis, size in self.max_sizes.items()}
-            for state in self._step.state:
-                new: Any = 0 if outputs is None else outputs[state.update]()
-                if state.axis is None:
-                    tensors[state.input]()[...] = new
-                else:
-                    is_padded = outputs is not None and new.shape[2] != count
-                    tensors[state.input]()[slots[state.axis]] = new[:, :, :count] if is_padded else new
+            for axis, states in self._states.items():
+                slots = _slots(positions, self.max_sizes[axis]) if axis else ...
+                # A static graph's rows may end in padding.
+                rows = np.s_[:, :, : len(positions)] if axis and len(positions) > 1 else ...
+                for name, update in states:
+                    tensors[name]()[slots] = 0 if outputs is None else outputs[update]()[rows]
         self._commit = _Commit(position, furthest, sizes, ())
 
     def is_bound_to(self, tensors: Views) -> bool:

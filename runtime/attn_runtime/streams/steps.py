@@ -13,6 +13,7 @@ from attn_runtime.errors import AttnError
 from attn_runtime.interpreters import runtimes, workers
 from attn_runtime.interpreters.backends import Interpreter, Route
 from attn_runtime.interpreters.cache import KVCache, Update
+from attn_runtime.streams import distances
 from attn_runtime.streams.names import (
     AGE,
     COUNT,
@@ -73,6 +74,7 @@ class StepRunner:
             runtimes.resizes(runtime, step),
         )
         self._takes_any_count = self._resizes and step.axes[0].is_free
+        self._distance_names = [distances_name(axis.name) for axis in step.axes[1:]]
         # One position's work decides for all calls, as each count of threads is a copy of the weights.
         work = variant.multiply_adds / manifest.signature.batch / self.length
         self._threads = workers.threads_for(work, threads, lengths_vary=False)
@@ -101,9 +103,9 @@ class StepRunner:
 
     def chunk_size(self, cache: KVCache, waiting: int, every: bool) -> int:
         """How many waiting positions the next step takes, if `every` output is wanted or only the last."""
-        chunk = 1 if every and LAST in self.input_names else self.step_entry.lengths[-1]
-        if chunk == 1:
+        if waiting == 1 or (every and LAST in self.input_names):
             return 1
+        chunk = self.step_entry.lengths[-1]
         count = min(waiting, MAX_CHUNK if self._takes_any_count else chunk, cache.window)
         return count if self._takes_any_count or count * PADDED_SHARE > chunk else 1
 
@@ -120,8 +122,11 @@ class StepRunner:
         feed = {f"{STEP}/{name}": one for name, one in arrays.items()}
         graph = (rows, *sizes)
         if sizes:
-            feed |= self._distances(cache, rows)
-            if any(size < min(at + count, most) for size, most in zip(sizes, cache.max_sizes.values())):
+            feed[NEW_DISTANCES], is_short = distances.among_new(rows, self.length), False
+            for name, size, most in zip(self._distance_names, sizes, cache.max_sizes.values()):
+                feed[name] = distances.to_ring(at, rows, size, most, cache.window, self.length)
+                is_short = is_short or size < min(at + count, most)
+            if is_short:
                 # Empty slots cost time too, so there are none between a prompt's chunks.
                 spare = 0 if more_follow and count > 1 else max(MIN_SPARE, (at + count) // SPARE_SHARE)
                 sizes = self._cache_sizes(at + count, spare, cache.window)
@@ -142,18 +147,3 @@ class StepRunner:
         if self._resizes:
             return tuple(min(needed + spare, window, axis.lengths[-1]) for axis in axes)
         return tuple(axis.fitting(min(needed, window, axis.lengths[-1])) for axis in axes)
-
-    def _distances(self, cache: KVCache, rows: int) -> Arrays:
-        """From each new position back to each new one, [1, rows, rows], and to each slot, [1, rows, size]."""
-        position, hidden = cache.position, np.int32(self.length)
-        ahead = np.arange(rows, dtype=np.int32)[None, :, None]
-        near = ahead - ahead[:, :, 0]
-        distances = {NEW_DISTANCES: np.where(near < 0, hidden, near)}
-        for (axis, most), size in zip(cache.max_sizes.items(), cache.sizes):
-            next_slot = position % most
-            behind = np.arange(next_slot, next_slot - size, -1, dtype=np.int32)
-            behind[next_slot:] += most
-            behind[min(position, most) :] = cache.window  # empty
-            far = ahead + behind
-            distances[distances_name(axis)] = np.where(far < cache.window, far, hidden)
-        return distances

@@ -112,6 +112,7 @@ class Stream:
         self._kept = max(self._window // 2, _warm_up(step.hops))  # by a restart
         is_limited = window is None and runner.input_names & {POSITIONS, NEW_DISTANCES}
         self.limit = runner.readings if is_limited else None
+        self._layout: tuple[Any, ...] | None = None
         # Each output's name here and in the step, and whether it has a time axis.
         self._names = [
             (spec.name, f"{STEP}/{spec.name}", not step.hops or spec.name in step.hops.sequences)
@@ -200,8 +201,20 @@ class Stream:
         if n:
             cache.trim(int(n))
 
-    def _feed(self, given: Any, every: bool) -> Arrays:
+    def _checked(self, given: Any) -> tuple[Arrays, int]:
+        """Arrays that are laid out as the last ones were, and needed no change, have only their values checked."""
+        named = given if type(given) is dict else {self.signature.inputs[0].name: given}
+        layout = inputs.layout_of(named)
+        if layout and layout == self._layout:
+            for spec in self.signature.inputs:
+                inputs.require_sound(spec, named[spec.name])
+            return named, length_of(named)
         arrays, (count,) = _validated(self.signature, given)
+        self._layout = inputs.layout_of(arrays)
+        return arrays, count
+
+    def _feed(self, given: Any, every: bool) -> Arrays:
+        arrays, count = self._checked(given)
         if self.limit is not None and self.position + count > self.limit:
             raise AttnError(
                 f"the stream has {self.position} positions and got {count} more; its cache is full at "
