@@ -30,7 +30,7 @@ keras-releases: $(KERAS_RELEASES:%=.venv-keras/%)
 test-newest: .venv-tflite-runtime/ready | $(UV)
 	$(UV) venv --quiet --clear .venv-newest
 	$(UV) pip install --quiet --no-config --refresh --compile-bytecode --python .venv-newest \
-		--editable '.[audio,hub,images,keras-hub,micro,npu]' hypothesis pytest pytest-xdist
+		--editable '.[audio,hub,images,json,keras-hub,micro,npu]' hypothesis pytest pytest-xdist
 	.venv-newest/bin/pytest -n 2 -rs
 
 examples: setup

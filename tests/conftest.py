@@ -134,6 +134,22 @@ def shared_bundle(format, tmp_path_factory):
     ).bundle
 
 
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory):
+    """Tiny language models by name. Float files, so that each token is the one that transformers picks."""
+    from tests.decoders import decoder
+
+    folder, made = tmp_path_factory.mktemp("decoders"), {}
+
+    def bundle(name):
+        if name not in made:
+            format = {"llama": "tflite", "gpt2": "onnx"}[name]
+            made[name] = attn_export.export(decoder(folder, name), format=format, out=folder / format).bundle
+        return made[name]
+
+    return bundle
+
+
 @pytest.fixture
 def bundle(shared_bundle, tmp_path):
     return shutil.copytree(shared_bundle.parent, tmp_path / "copy") / "bundle"

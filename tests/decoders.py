@@ -2,6 +2,7 @@
 
 import json
 import string
+from types import SimpleNamespace
 
 from tests.checkpoints import RECORDED, write_checkpoint
 from tests.preprocessors import TEXTS
@@ -215,3 +216,8 @@ def decoder(folder, name, **config):
 
 def with_tokenizer(folder, name):
     return write_tokenizer(folder, name) if name in ("gpt2", "llama", "qwen3", "gemma3") else folder
+
+
+def writes(ids):
+    """Stands in for the decoding of a model that writes these tokens, and then finds its context full."""
+    return SimpleNamespace(tokens_after=lambda prompt: (one for one in ids), is_complete=False)

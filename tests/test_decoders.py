@@ -147,15 +147,22 @@ def test_what_is_not_implemented_is_an_error(tmp_path, name, config, options, me
 def test_the_checkpoints_settings_for_writing(tmp_path):
     folder = decoder(tmp_path, "llama")
     assert (original_of(folder).task.preprocessor.chat_template, original_of(folder).notes) == (TEMPLATE, ())
-    settings = {"eos_token_id": [2, 7], "do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1}
+    settings = {
+        "eos_token_id": [2, 7],
+        "do_sample": True,
+        "num_beams": 2,
+        "top_p": 0.9,
+        "repetition_penalty": 1.1,
+    }
     write_json(folder, "generation_config.json", settings)
     (folder / "chat_template.jinja").write_text("its own file comes first")
     original = original_of(folder)
     assert (original.task.start_token, original.task.stop_tokens) == (1, (2, 7))
     assert original.task.preprocessor.chat_template == "its own file comes first"
     assert "jinja2" in original.task.preprocessor.packages
+    assert original.task.sampling == {"temperature": 1, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
     assert "top_p=0.9" in original.notes[0]
-    assert "repetition_penalty" in original.notes[1]
+    assert "num_beams" in original.notes[1]
     write_json(folder, "generation_config.json", {"eos_token_id": "end"})
     with pytest.raises(AttnError, match="eos_token_id = 'end'; expected token ids"):
         original_of(folder)

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import attn_export
 import attn_runtime
 from attn_export.boards.guest import guest_python
 from attn_export.options import Options
@@ -20,7 +19,8 @@ from attn_export.sources.hub.settings.tokenizer import definition_of
 from attn_export.sources.loader import open_source
 from attn_runtime import AttnError
 from attn_runtime.bundle.generation import Prompts
-from attn_runtime.tasks.generation import chat
+from attn_runtime.tasks.generation import renderer
+from attn_runtime.tasks.generation.chat import ChatOptions, request_for
 from attn_runtime.tasks.generation.completion import Completion
 from attn_runtime.tasks.generation.sampling import Sampler
 from attn_runtime.tasks.generation.stops import Stops
@@ -35,6 +35,7 @@ from tests.decoders import (
     decoder,
     recorded_decoders,
     write_tokenizer,
+    writes,
 )
 
 EXPECTED = recorded_decoders()
@@ -54,6 +55,9 @@ ODDS = np.array([0.05, 0.4, 0.02, 0.25, 0.1, 0.18])
         ({"top_p": 0.01}, ODDS == 0.4),
         ({"top_k": 3, "top_p": 0.7}, ODDS * (ODDS > 0.2)),  # of what top-k leaves
         ({"temperature": 0.5, "top_p": 0.7}, ODDS**2 * (ODDS > 0.2)),  # after the temperature
+        ({"min_p": 0.3}, ODDS * (ODDS > 0.12)),
+        ({"temperature": 0.5, "min_p": 0.3}, ODDS**2 * (ODDS > 0.2)),
+        ({"top_p": 0.8, "min_p": 0.3}, ODDS * (ODDS > 0.15)),  # top-p counts the tokens that min-p drops
     ],
 )
 def test_tokens_are_drawn_with_the_right_odds(settings, weights):
@@ -72,6 +76,13 @@ def test_the_odds_hold_across_a_large_vocabulary():
     np.testing.assert_allclose(counts[places] / 1500, ODDS, atol=0.04)
 
 
+def test_the_penalty_counts_the_prompt_and_the_text():
+    sampler, logits = Sampler(repetition_penalty=2), np.array([4, 3, 2.5, -1], np.float32)
+    sampler.note([0])
+    assert [sampler(logits) for _ in range(4)] == [1, 2, 0, 0]
+    assert sampler(np.array([-1, -9, -9, -1.5], np.float32)) == 3
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_logits_that_are_not_finite(bad):
     with pytest.raises(AttnError, match="NaN or infinity"):
@@ -86,8 +97,7 @@ def tokenizer(request, tmp_path_factory):
 
 def completion_of(tokenizer, text, stop=None, max_tokens=None):
     """As from a model that writes this text, and then finds its context full."""
-    source = (one for one in tokenizer.ids(text))
-    return Completion(source, tokenizer, Stops.of(stop, (), 320), max_tokens, 0, starts_text=True)
+    return Completion(writes(tokenizer.ids(text)), [], tokenizer, Stops.of(stop, (), 320), max_tokens, True)
 
 
 def test_a_character_of_several_tokens_comes_whole(tokenizer):
@@ -118,8 +128,8 @@ def test_no_stop_string_is_ever_shown(tokenizer, text, stops):
 
 def render(template, messages=CHATS[0]):
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    pieces, _ = chat.rendered(Prompts(chat_template=template, special_tokens=special), messages, ["</s>"])
-    return "".join(pieces)
+    settings = Prompts(chat_template=template, special_tokens=special)
+    return "".join(renderer.Renderer()(request_for(settings, messages, ["</s>"], ChatOptions()))["pieces"])
 
 
 def test_a_template_renders_as_in_transformers():
@@ -147,7 +157,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits
 )
 def test_a_template_that_misbehaves(monkeypatch, template, message):
     if "0.5 s" in message:
-        monkeypatch.setattr(chat, "RENDER_SECONDS", 0.5)
+        monkeypatch.setattr(renderer, "RENDER_SECONDS", 0.5)
     with pytest.raises(AttnError, match=message):
         render(template)
 
@@ -160,20 +170,6 @@ def test_an_old_sandbox_is_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(AttnError, match=r"jinja2 is 3\.1\.2, .* --upgrade jinja2"):
         render("a")
-
-
-@pytest.fixture(scope="module")
-def bundles(tmp_path_factory):
-    """Float files, so that each token is the one that transformers picks."""
-    folder, made = tmp_path_factory.mktemp("decoders"), {}
-
-    def bundle(name):
-        if name not in made:
-            format = {"llama": "tflite", "gpt2": "onnx"}[name]
-            made[name] = attn_export.export(decoder(folder, name), format=format, out=folder / format).bundle
-        return made[name]
-
-    return bundle
 
 
 @pytest.fixture(scope="module")
@@ -285,6 +281,17 @@ def test_a_model_with_no_template_and_no_opening_token(bundles):
         ("a", {"temperature": "1"}, "temperature is '1'"),
         ("a", {"top_k": 0}, "top_k is 0"),
         ("a", {"top_p": 90}, "top_p is 90"),
+        ("a", {"min_p": 2}, "min_p is 2"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty is 0"),
+        ("a", {"continue_final_message": True}, "is for a list of messages"),
+        ("a", {"schema": {"type": "text"}}, "schema cannot be used"),
+        ("a", {"schema": {"type": "array", "uniqueItems": True}}, "schema cannot be used"),
+        ("a", {"schema": "{}"}, "expected a dict"),
+        ("a", {"schema": {}, "stop": "}"}, "would break its JSON"),
+        (CHATS[0], {"tools": [{"name": "f"}]}, "template ignores them"),
+        (CHATS[0], {"tools": [len]}, "get_json_schema"),
+        (CHATS[0], {"template_options": {"think": False}}, "no option 'think'; it has none"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "reads only text"),
         ("a", {"seed": -1}, "seed is -1"),
         ("a", {"stop": ""}, "stop holds ''"),
         ("a", {"stop": ["a", 320]}, "token ids below 320"),

@@ -17,14 +17,15 @@ __version__ = "0.3.0"
 if TYPE_CHECKING:
     from attn_runtime.commands.benchmark import bench
     from attn_runtime.commands.tuner import tune
-    from attn_runtime.errors import AttnError
+    from attn_runtime.errors import AttnError, ContextOverflowError
     from attn_runtime.model import Model, load
     from attn_runtime.verify.device_check import check
 
-__all__ = ["AttnError", "Model", "bench", "check", "load", "tune"]
+__all__ = ["AttnError", "ContextOverflowError", "Model", "bench", "check", "load", "tune"]
 
 _HOMES = {
     "AttnError": "errors",
+    "ContextOverflowError": "errors",
     "Model": "model",
     "bench": "commands.benchmark",
     "check": "verify.device_check",

@@ -11,6 +11,20 @@ class AttnError(ValueError):
     exit_status = BAD_INPUT
 
 
+class ContextOverflowError(AttnError):
+    """A prompt has more `tokens` than the model's context, its `limit`."""
+
+    def __init__(self, tokens: int, limit: int, what: str) -> None:
+        super().__init__(tokens, limit, what)
+        self.tokens, self.limit = tokens, limit
+
+    def __str__(self) -> str:
+        return (
+            f"the prompt has {self.tokens} tokens; this model's context is {self.limit}. Shorten the "
+            f"{self.args[2]}, or export with a larger --seq-len."
+        )
+
+
 def first_line(error: BaseException) -> str:
     """A library's message, cut to fit inside one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from attn_runtime.interpreters import preferences
 from attn_runtime.runner import Runner
 from attn_runtime.streams.stream import Stream
 from attn_runtime.tasks import items, labels, raw
-from attn_runtime.tasks.generation.chat import Messages
+from attn_runtime.tasks.generation.chat import ChatOptions, Messages
 from attn_runtime.tasks.generation.completion import Completion
 from attn_runtime.tasks.generation.generator import TextGenerator
 from attn_runtime.tasks.generation.sampling import Sampler
@@ -126,16 +126,54 @@ class Model:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        checkpoint_sampling: bool = False,
         seed: int | None = None,
         stop: str | int | Iterable[str | int] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        drafts: bool = True,
     ) -> Completion:
         """An iterator of the text that continues a string, or that answers a list of messages.
 
-        It is greedy unless given a `temperature`, `top_k` or `top_p`. It ends at one of the model's stop
-        tokens or, given messages, the end of its turn; before a string or id of `stop`; after `max_tokens`;
-        or when the context is full. The iterator's `reason` then says which.
+        It is greedy unless given a `temperature`, `top_k`, `top_p` or `min_p`, or the `checkpoint_sampling`.
+        It ends at one of the model's stop tokens or, given messages, the end of its turn; before a string or
+        id of `stop`; when it fills a JSON `schema`; after `max_tokens`; or when the context is full. The
+        iterator's `reason` then says which, and its `tool_calls` holds any calls of the `tools`.
         """
-        return self._generator.generate(prompt, Sampler(temperature, top_k, top_p, seed), max_tokens, stop)
+        generator, own = self._generator, self.task_of(Generation).sampling if checkpoint_sampling else {}
+        if own is None:
+            raise AttnError(
+                "this bundle does not record its checkpoint's sampling settings. Export it again."
+            )
+        asked = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+        }
+        settings: dict[str, Any] = own | {name: value for name, value in asked.items() if value is not None}
+        options = ChatOptions(tools, template_options, continue_final_message)
+        return generator.generate(
+            prompt, options, Sampler(seed=seed, **settings), max_tokens, stop, schema, drafts
+        )
+
+    def count_tokens(
+        self,
+        prompt: str | Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> int:
+        """How much of the context a prompt of `generate` takes."""
+        return len(
+            self._generator.encode(prompt, ChatOptions(tools, template_options, continue_final_message)).ids
+        )
 
     def transcribe(
         self,

@@ -99,9 +99,11 @@ class Runner:
     def _in_order(self, outputs: Arrays) -> Arrays:
         return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
 
+    def step_runner(self) -> StepRunner:
+        return StepRunner(self.bundle.manifest, self.variant, self.runtime, self.threads, self._opened)
+
     def stream(self, given: Any = None, window: int | None = None) -> Stream:
-        steps = StepRunner(self.bundle.manifest, self.variant, self.runtime, self.threads, self._opened)
-        return Stream(steps, given, window)
+        return Stream(self.step_runner(), given, window)
 
     def stream_for(self, row: Arrays) -> tuple[Stream, Arrays]:
         """A stream that has the row's inputs that come whole, and the sequences to feed it."""

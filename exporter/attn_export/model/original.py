@@ -61,7 +61,7 @@ def run_eagerly(forward: Forward, inputs: Arrays) -> Arrays:
 
 
 def before_logits(hidden: Tensor) -> Tensor:
-    """Mark where a decoder's head starts. From here a step computes its last position alone."""
+    """Mark where a decoder's head starts. From here a step computes only its last few positions."""
     return tf.identity(hidden, name=BEFORE_LOGITS)
 
 

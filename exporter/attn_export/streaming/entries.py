@@ -15,7 +15,7 @@ from attn_export.streaming.step import Step
 from attn_runtime.bundle.hops import Hops, Pace
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
-from attn_runtime.streams.names import CACHE, LAST, NEW, START, STEP, distances_name
+from attn_runtime.streams.names import CACHE, NEW, START, STEP, WANTED, distances_name
 
 # The static sizes. They are few, as only tflite-runtime uses them, and it packs the weights again for each.
 CHUNK, FIRST_CACHE, CACHE_FACTOR = 64, 128, 4
@@ -72,8 +72,8 @@ def _step_entry(survey: Survey, tracer: StreamTracer, hops: Hops, trace: Trace) 
             )
         elif spec.name in hops.sequences:
             results.append(in_step(spec, hops.size // hops.sequences[spec.name].stride))
-    if any(spec.name == LAST for spec in inputs):
-        results = [replace(spec, shape=(BATCH, 1, *spec.shape[2:])) for spec in results]
+    if any(spec.name == WANTED for spec in inputs):
+        results = [replace(spec, shape=(BATCH, None, *spec.shape[2:])) for spec in results]
     shapes = {
         spec.name: tuple(NEW if size in step.cache_slots else size for size in spec.shape) for spec in inputs
     }

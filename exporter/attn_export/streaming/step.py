@@ -20,10 +20,11 @@ from attn_runtime.streams.names import (
     AGE,
     CACHE,
     COUNT,
-    LAST,
+    MAX_WANTED,
     NEW,
     NEW_DISTANCES,
     POSITIONS,
+    WANTED,
     WINDOW,
     distances_name,
 )
@@ -152,9 +153,9 @@ class Step:
         return tf.minimum(far, hidden)
 
     @property
-    def last(self) -> Tensor:
-        """[1]: the one new position whose logits are wanted."""
-        return self.input(TensorSpec(LAST, "int32", (BATCH,)))
+    def wanted(self) -> Tensor:
+        """The few new positions whose logits are wanted."""
+        return tf.reshape(self.input(TensorSpec(WANTED, "int32", (BATCH, NEW))), [-1])[:MAX_WANTED]
 
     def last_row(self, tensor: Tensor, axis: int) -> Tensor:
         """Of a tensor that starts with the new rows, the last that is not padding. The axis stays."""

@@ -28,3 +28,4 @@ class Generation(Task):
     kind: str = field(init=False, default="generation")
     start_token: int | None = None  # what stands for an empty prompt
     stop_tokens: tuple[int, ...] = ()
+    sampling: dict[str, float] | None = None  # the checkpoint's own keywords for `generate`, if known

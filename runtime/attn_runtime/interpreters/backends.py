@@ -69,6 +69,9 @@ class Interpreter(ABC):
     def step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
         """Run a stream's start on these inputs, or its step on them and on the `cache`, and update that."""
 
+    def copy_of(self, cache: KVCache) -> KVCache:
+        return cache.copy()
+
 
 class _TFLite(Interpreter):
     """One loaded graph serves one call at a time, so concurrent calls get one each, over the same file.
@@ -125,6 +128,9 @@ class _TFLite(Interpreter):
 
     def step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
         return self._step_lock.run(self._step, route, inputs, cache, update)
+
+    def copy_of(self, cache: KVCache) -> KVCache:
+        return self._step_lock.run(cache.copy)  # it may be in a graph's tensors
 
     def _step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
         graphs = self._step_graphs.pop(route.entry.name, {})  # all, as the cache may have to leave another

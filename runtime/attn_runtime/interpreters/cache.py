@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ def _slots(positions: range, size: int) -> Any:
 
 
 class KVCache:
-    """The state inputs of a step. Keys and values are rings, [1, heads, slots, depth], that grow as needed.
+    """The state inputs of a step. Keys and values are rings, [1, heads, slots, depth], sized as needed.
 
     A change is all or nothing, as in a write-ahead log. One assignment to `_commit` makes it count, and
     `flush` then copies it into the tensors. An interrupted `flush` is simply repeated before the next step.
@@ -130,6 +131,12 @@ class KVCache:
                     tensors[name]()[slots] = 0 if outputs is None else outputs[update]()[rows]
         self._commit = _Commit(position, furthest, sizes, ())
 
+    def copy(self) -> KVCache:
+        self.flush()
+        twin = copy.copy(self)
+        twin.unbind()
+        return twin
+
     def is_bound_to(self, tensors: Views) -> bool:
         return self._storage[0] is tensors
 
@@ -149,5 +156,6 @@ class KVCache:
         new = {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts)}
         for name in new.keys() & old.keys():
             rows = old[name]()
-            new[name][tuple(map(slice, rows.shape))] = rows
+            shared = tuple(map(slice, map(min, rows.shape, shapes[name])))
+            new[name][shared] = rows[shared]
         self._storage = {name: array.view for name, array in new.items()}, sizes

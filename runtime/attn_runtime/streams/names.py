@@ -3,7 +3,8 @@
 STEP, START = "step", "start"  # entry points, and what the names of the model's own tensors start with there
 NEW, CACHE = "new", "cache"  # the step's axes
 ENTRY = "place/entry"  # picks among an ONNX file's entry points, in the order of the manifest
-POSITIONS, LAST = "place/positions", "place/last"
+POSITIONS, WANTED, LAST = "place/positions", "place/wanted", "place/last"  # the last is of format version 2
+MAX_WANTED = 4  # positions whose logits one step gives
 COUNT, AGE, WINDOW = "place/count", "place/age", "place/window"
 DISTANCES, NEW_DISTANCES = "place/distances", "place/new_distances"
 # The kinds of state, as in `state/carried_sum_0`: the last few inputs, a cell's state, and a running sum.

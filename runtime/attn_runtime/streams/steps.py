@@ -19,10 +19,12 @@ from attn_runtime.streams.names import (
     COUNT,
     ENTRY,
     LAST,
+    MAX_WANTED,
     NEW_DISTANCES,
     POSITIONS,
     START,
     STEP,
+    WANTED,
     WINDOW,
     distances_name,
 )
@@ -74,6 +76,9 @@ class StepRunner:
             runtimes.resizes(runtime, step),
         )
         self._takes_any_count = self._resizes and step.axes[0].is_free
+        self.outputs_at_once = MAX_CHUNK
+        if self.input_names & {WANTED, LAST}:
+            self.outputs_at_once = MAX_WANTED if self._takes_any_count and WANTED in self.input_names else 1
         self._distance_names = [distances_name(axis.name) for axis in step.axes[1:]]
         # One position's work decides for all calls, as each count of threads is a copy of the weights.
         work = variant.multiply_adds / manifest.signature.batch / self.length
@@ -101,9 +106,13 @@ class StepRunner:
     def new_cache(self, constants: Arrays, window: int) -> KVCache:
         return KVCache(self.step_entry, constants, self._cache_sizes(1, 0, window), window)
 
+    def copy_of(self, cache: KVCache) -> KVCache:
+        return self._interpreter().copy_of(cache)
+
     def chunk_size(self, cache: KVCache, waiting: int, every: bool) -> int:
         """How many waiting positions the next step takes, if `every` output is wanted or only the last."""
-        if waiting == 1 or (every and LAST in self.input_names):
+        waiting = min(waiting, self.outputs_at_once) if every else waiting
+        if waiting == 1:
             return 1
         chunk = self.step_entry.lengths[-1]
         count = min(waiting, MAX_CHUNK if self._takes_any_count else chunk, cache.window)
@@ -122,16 +131,20 @@ class StepRunner:
         feed = {f"{STEP}/{name}": one for name, one in arrays.items()}
         graph = (rows, *sizes)
         if sizes:
-            feed[NEW_DISTANCES], is_short = distances.among_new(rows, self.length), False
+            feed[NEW_DISTANCES], misfits = distances.among_new(rows, self.length), False
             for name, size, most in zip(self._distance_names, sizes, cache.max_sizes.values()):
                 feed[name] = distances.to_ring(at, rows, size, most, cache.window, self.length)
-                is_short = is_short or size < min(at + count, most)
-            if is_short:
+                is_loose = self._resizes and size > 2 * (at + count + MIN_SPARE)  # after a trim
+                misfits = misfits or is_loose or size < min(at + count, most)
+            if misfits:
                 # Empty slots cost time too, so there are none between a prompt's chunks.
                 spare = 0 if more_follow and count > 1 else max(MIN_SPARE, (at + count) // SPARE_SHARE)
                 sizes = self._cache_sizes(at + count, spare, cache.window)
         if POSITIONS in self.input_names:
             feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self.length - 1)[None]
+        if WANTED in self.input_names:
+            first = max(count - MAX_WANTED, 0)
+            feed[WANTED] = np.minimum(np.arange(first, first + rows, dtype=np.int32), count - 1)[None]
         if LAST in self.input_names:
             feed[LAST] = np.array([count - 1], np.int32)
         if COUNT in self.input_names:

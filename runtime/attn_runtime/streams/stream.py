@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -159,6 +160,18 @@ class Stream:
         """Forget every position. The inputs that came whole stay, unless new ones are `given`."""
         self._lock.run(self._reset, given)
 
+    def copy(self) -> Stream:
+        """Another stream that has taken the same positions, and goes on by itself."""
+        return self._lock.run(self._copy)
+
+    def _copy(self) -> Stream:
+        twin, sequence = copy.copy(self), self._sequence
+        twin._lock = SafeLock()
+        twin._sequence = sequence._replace(
+            cache=self._runner.copy_of(sequence.cache), history=list(sequence.history)
+        )
+        return twin
+
     def _reset(self, given: Any) -> None:
         old = self._sequence
         self._sequence = (
@@ -202,7 +215,7 @@ class Stream:
             cache.trim(int(n))
 
     def _checked(self, given: Any) -> tuple[Arrays, int]:
-        """Arrays that are laid out as the last ones were, and needed no change, have only their values checked."""
+        """Arrays that are laid out as the last clean ones were need only their values checked."""
         named = given if type(given) is dict else {self.signature.inputs[0].name: given}
         layout = inputs.layout_of(named)
         if layout and layout == self._layout:

@@ -2,41 +2,82 @@
 
 from __future__ import annotations
 
-import json
-import sys
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
-from attn_runtime.arrays import MAX_LINE_CHARACTERS
 from attn_runtime.bundle.generation import Prompts
 from attn_runtime.bundle.task import Preprocessor
-from attn_runtime.device import child
-from attn_runtime.errors import AttnError, first_line
+from attn_runtime.errors import AttnError
 from attn_runtime.tasks.generation.controls import ControlTokens
+from attn_runtime.tasks.generation.renderer import Renderer
+from attn_runtime.tasks.generation.tools import CallFormat, names_of
 from attn_runtime.tasks.tokenizer import Tokenizer, require_text
 
 Messages = Sequence[Mapping[str, Any]]
 
-RENDER_SECONDS = 5.0
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
-# The child finds this package, which may be in check.pyz, and jinja2 where this process does.
-_START = (
-    "import sys; sys.path[:] = sys.argv[1:]; import attn_runtime.tasks.generation.sandbox as it; it.main()"
-)
+
+
+class ChatOptions(NamedTuple):
+    tools: Any = None
+    template_options: Any = None
+    continue_final_message: bool = False
+
+
+class Encoded(NamedTuple):
+    ids: list[int]  # up to where the assistant's reply starts
+    ends: list[int]  # those that end the reply
+    calls: CallFormat | None = None
+
+
+def _text_of(content: Any, label: str) -> str:
+    """A list of parts is their texts, one after another."""
+    if isinstance(content, (list, tuple)):
+        for part in content:
+            if not (isinstance(part, Mapping) and part.get("type") == "text"):
+                raise AttnError(
+                    f'{label} has the part {part!r:.60}; expected {{"type": "text", "text": ...}}, as this '
+                    "model reads only text."
+                )
+            require_text(part.get("text"), f"a part of {label}")
+        content = "".join(part["text"] for part in content)
+    require_text(content, label)
+    return str(content)
 
 
 def _checked(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, (list, tuple)) or not messages:
         raise AttnError(f"the prompt is {messages!r:.60}; expected a string, or messages such as {_EXAMPLE}.")
+    checked = []
     for number, message in enumerate(messages, 1):
+        if isinstance(message, Mapping) and message.get("tool_calls") and message.get("content") is None:
+            message = {**message, "content": ""}
         if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
             raise AttnError(
                 f"message {number} is {message!r:.60}; expected a role and a content, as in {_EXAMPLE}."
             )
-        for key in ("role", "content"):
-            require_text(message[key], f"the {key} of message {number}")
-    return list(map(dict, messages))
+        require_text(message["role"], f"the role of message {number}")
+        checked.append(
+            {**message, "content": _text_of(message["content"], f"the content of message {number}")}
+        )
+    return checked
+
+
+def request_for(
+    settings: Prompts, messages: Messages, controls: list[str], options: ChatOptions
+) -> dict[str, Any]:
+    """What the sandbox needs to render the prompt."""
+    switches = {} if options.template_options is None else options.template_options
+    if not (isinstance(switches, Mapping) and all(isinstance(name, str) for name in switches)):
+        raise AttnError(f"template_options is {switches!r:.60}; expected a dict of the template's variables.")
+    return {
+        "source": settings.chat_template,
+        "given": {"messages": _checked(messages), "tools": options.tools or None},
+        "switches": dict(switches),
+        "special_tokens": settings.special_tokens,
+        "controls": controls,
+        "continues": bool(options.continue_final_message),
+    }
 
 
 class Chat:
@@ -46,40 +87,21 @@ class Chat:
                 "got messages, and this model has no chat template: it only continues text. Give the prompt "
                 "as a string (with no --chat or --system), or export an instruction-tuned checkpoint."
             )
-        self._settings, self._controls = settings, ControlTokens(settings, tokenizer)
+        self._settings, self._tokenizer, self._render = settings, tokenizer, Renderer()
+        self._controls = ControlTokens(settings, tokenizer)
 
-    def encode(self, messages: Messages) -> tuple[list[int], list[int]]:
-        """The ids up to where the assistant's reply starts, and those that end the reply."""
-        ids = self._controls.ids
-        pieces, ends = rendered(self._settings, messages, list(ids))
-        ends.append(self._settings.special_tokens.get("eos_token", ""))
-        return self._controls.encode(pieces), [ids[one] for one in ends if one in ids]
+    def encode(self, messages: Messages, options: ChatOptions) -> Encoded:
+        ids, names = self._controls.ids, [] if options.tools is None else names_of(options.tools)
+        reply = self._render(request_for(self._settings, messages, list(ids), options))
+        ends = [*reply["ends"], self._settings.special_tokens.get("eos_token", "")]
+        calls = CallFormat(names, *map(self._as_written, reply["call"])) if names else None
+        return Encoded(
+            self._controls.encode(reply["pieces"]), [ids[one] for one in ends if one in ids], calls
+        )
 
-
-def rendered(settings: Prompts, messages: Messages, controls: list[str]) -> tuple[list[str], list[str]]:
-    """The prompt, as texts and the template's own control tokens, alternating; and those that end a reply."""
-    if not (find_spec("jinja2") and find_spec("markupsafe")):
-        raise AttnError("chat needs the jinja2 package. Run `pip install jinja2`.")
-    request = {
-        "source": settings.chat_template,
-        "messages": _checked(messages),
-        "variables": {**settings.special_tokens, "tools": None, "documents": None},
-        "controls": controls,
-        "seconds": RENDER_SECONDS,
-        "characters": MAX_LINE_CHARACTERS,
-    }
-    try:
-        given = json.dumps(request)
-    except (TypeError, ValueError) as error:
-        raise AttnError(
-            f"the messages hold more than plain data ({first_line(error)}). Leave that out."
-        ) from None
-    process = child.run([sys.executable, "-c", _START, *sys.path], input=given)
-    if process.returncode:
-        is_late = "Timeout (" in process.stderr
-        cause = f"it ran for over {RENDER_SECONDS:g} s" if is_late else child.cause_of_death(process)
-        raise AttnError(f"the chat template did not finish: {cause}. Write the prompt as a string instead.")
-    reply = json.loads(process.stdout)
-    if "error" in reply:
-        raise AttnError(reply["error"])
-    return reply["pieces"], reply["ends"]
+    def _as_written(self, pieces: list[str]) -> str:
+        """Texts and control tokens, alternating, as a reply has them: without the special ones."""
+        written = self._tokenizer.bytes_of
+        return "".join(
+            written(self._controls.ids[one]).decode() if at % 2 else one for at, one in enumerate(pieces)
+        )

@@ -1,4 +1,4 @@
-"""Find which control tokens a chat template writes itself, and which of them end a reply.
+"""Find which control tokens a chat template writes itself, which end a reply, and how it writes a call.
 
 This runs in the sandbox's process. A template may cut, join and encode a message in any way, so a message
 cannot be searched for tokens beforehand. Instead the template runs once more, on messages in which the
@@ -14,7 +14,10 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
-Render = Callable[[list[Any], bool], str]  # of messages, and whether to open a reply after them
+from attn_runtime.errors import AttnError
+
+Variables = dict[str, Any]  # the caller's: messages, tools and the template's own switches
+Render = Callable[[Variables, bool], str]  # of those, and whether to open a reply after the messages
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs: they are printable and have no case
@@ -78,21 +81,23 @@ def _escaped(text: str) -> str:
     return json.dumps(text)[1:-1]
 
 
-def pieces_of(text: str, render: Render, source: str, messages: list[Any], controls: list[str]) -> list[str]:
-    """The `text` that the messages gave, as texts and the template's own control tokens, alternating."""
+def pieces_of(
+    text: str, render: Callable[[Variables], str], source: str, given: Variables, controls: list[str]
+) -> list[str]:
+    """The `text` that the variables gave, as texts and the template's own control tokens, alternating."""
     tokens, used = [one for one in controls if one in text], set(text)
     if not tokens:
         return [text]
     spare = (one for one in map(chr, _STAND_INS) if one not in used and _escaped(one) not in text)
     spelled = "".join(tokens)
     stand_ins = {one: next(spare) for one in {*spelled, *spelled.swapcase()} if not one.isspace()}
-    masked = _mapped(_masker(stand_ins, tokens), messages)
-    for message, copy in zip(messages, masked):
+    masked = dict(zip(given, _mapped(_masker(stand_ins, tokens), list(given.values()))))
+    for message, copy in zip(given["messages"], masked["messages"]):
         # A template may make a token of a role that it knows, as in '<|' + role + '|>'.
         role = message["role"]
         if role in _ROLES or (role.isidentifier() and re.search(f"['\"]{role}['\"]", source)):
             copy["role"] = role
-    pieces, own = _split(text, tokens), _split(render(masked, True), controls)
+    pieces, own = _split(text, tokens), _split(render(masked), controls)
     if own[1::2] == pieces[1::2]:
         return pieces
     originals = {spell(new): spell(old) for old, new in stand_ins.items() for spell in (str, _escaped)}
@@ -100,14 +105,38 @@ def pieces_of(text: str, render: Render, source: str, messages: list[Any], contr
     return [stand_in.sub(lambda found: originals[found[0]], piece) for piece in own]
 
 
-def reply_ends(render: Render, controls: list[str]) -> list[str]:
+def reply_ends(render: Render, given: Variables, controls: list[str]) -> list[str]:
     """The control tokens that come straight after a reply, be it the last message or not."""
     system, user = ({"role": role, "content": "Hello"} for role in ("system", "user"))
     ends = []
     for before, after in product(([], [system]), ([], [user])):
         with suppress(Exception):  # some templates refuse a system message, and some need one
-            text = render([*before, user, {"role": "assistant", "content": _REPLY}, *after], False)
+            text = render(
+                {**given, "messages": [*before, user, {"role": "assistant", "content": _REPLY}, *after]},
+                False,
+            )
             gap, *rest = _split(text.partition(_REPLY)[2], controls)
             if not gap.strip():
                 ends += rest[:1]
     return ends
+
+
+def call_format(render: Render, given: Variables, controls: list[str]) -> list[list[str]]:
+    """What a reply has before a tool's name, and between that and the arguments, split at control tokens."""
+    name, arguments = f"f{_REPLY}", {f"a{_REPLY}": 1}
+    call = {"type": "function", "id": _REPLY[:9], "function": {"name": name, "arguments": arguments}}
+    spoken, called = (
+        render(
+            {**given, "messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", **reply}]},
+            False,
+        )
+        for reply in ({"content": _REPLY}, {"content": "", "tool_calls": [call]})
+    )
+    start = next((at for at, pair in enumerate(zip(spoken, called)) if pair[0] != pair[1]), 0)
+    found = re.match(rf'(.*?){name}(.*?)\{{\s*"a{_REPLY}"', called[start:], re.DOTALL)
+    if not found or _REPLY[:9] in found[1] + found[2]:
+        raise AttnError(
+            "this model's chat template does not write a call as a tool's name and then its arguments in "
+            "JSON, so calls cannot be read. Describe the tools in a message, and give a schema."
+        )
+    return [_split(one, controls) for one in found.groups()]

@@ -17,16 +17,15 @@ _NEUTRAL: dict[str, object] = {
     "forced_eos_token_id": None,
     "min_length": 0,
     "min_new_tokens": 0,
-    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
-    "repetition_penalty": 1,
     "sequence_bias": [],
     "stop_strings": [],
     "suppress_tokens": [],
     "typical_p": 1,
 }
-_SAMPLING = ("temperature", "top_k", "top_p")
+# What transformers samples with, where a checkpoint asks it to and says no more.
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None, "min_p": None}
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -43,16 +42,25 @@ def generation_of(checkpoint: Checkpoint, output: str) -> Generation:
         return tuple(one for one in ids if 0 <= one < checkpoint.size("vocab_size"))
 
     start = next(iter(tokens("bos_token_id")), None)
-    return Generation(output, start_token=start, stop_tokens=tokens("eos_token_id"))
+    return Generation(
+        output, start_token=start, stop_tokens=tokens("eos_token_id"), sampling=_sampling(checkpoint)
+    )
+
+
+def _sampling(checkpoint: Checkpoint) -> dict[str, Any]:
+    given = _settings(checkpoint)
+    found = {key: given.get(key, usual) for key, usual in _SAMPLING.items()} if given.get("do_sample") else {}
+    if given.get("repetition_penalty") != 1:
+        found["repetition_penalty"] = given.get("repetition_penalty")
+    # A top_k of 0 turns it off.
+    return {key: value for key, value in found.items() if value is not None and (key, value) != ("top_k", 0)}
 
 
 def unapplied_settings(checkpoint: Checkpoint) -> tuple[str, ...]:
     """Notes on what transformers' `generate` would do unasked, and ours does not."""
     given, notes = _settings(checkpoint), []
-    if given.get("do_sample"):
-        stated = ", ".join(f"{key}={given[key]!r}" for key in _SAMPLING if given.get(key) is not None)
-        stated = stated or "temperature=1"
-        notes.append(f"The checkpoint suggests sampling, with {stated}. `generate` is greedy unless asked.")
+    if stated := ", ".join(f"{key}={value!r}" for key, value in _sampling(checkpoint).items()):
+        notes.append(f"The checkpoint suggests {stated}. --checkpoint-sampling applies that.")
     if others := [key for key, neutral in _NEUTRAL.items() if given.get(key) not in (None, neutral)]:
         notes.append(f"`generate` does not apply the checkpoint's {', '.join(others)}.")
     return tuple(notes)
