@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from attn_runtime.device import system
-from benchmarks import costs, integer_only, keywords, plot, speech, streams, suites, tables, tasks, zoo
+from benchmarks import chat, costs, integer_only, keywords, plot, speech, streams, suites, tables, tasks, zoo
 from benchmarks.tables import Row, markdown
 from benchmarks.workloads import BUILD, DEFAULT
 
@@ -25,6 +25,7 @@ _CONTESTS = (
     keywords.spotters,
     keywords.validation,
     streams.decoders,
+    chat.chat,
     speech.speech,
     integer_only.integer_only,
     integer_only.integer_only_development,

@@ -9,16 +9,23 @@ import sys
 
 import attn_runtime
 
+REPLY_TOKENS = 200
+
 
 def main(bundle: str) -> None:
     model = attn_runtime.load(bundle)
-    messages = []
+    room = model.signature.lengths[-1] - REPLY_TOKENS
+    messages: list[dict[str, str]] = []
     print("> ", end="", flush=True)
     while question := sys.stdin.readline().strip():
         messages.append({"role": "user", "content": question})
+        while model.count_tokens(messages) > room and messages[1:]:
+            del messages[:2]  # the oldest question and its answer
         try:
-            writing = model.generate(messages, max_tokens=200, temperature=0.3, top_p=0.9)
-        except attn_runtime.AttnError as error:  # such as a talk that has outgrown the context
+            writing = model.generate(
+                messages, max_tokens=REPLY_TOKENS, temperature=0.3, repetition_penalty=1.1
+            )
+        except attn_runtime.AttnError as error:  # such as one question that is longer than the context
             sys.exit(f"error: {error}")
         reply = ""
         for piece in writing:

@@ -340,9 +340,11 @@ def test_the_oldest_libraries_write_the_same(bundles, name):
 
 
 def test_the_example_keeps_the_conversation(model):
-    process = run(sys.executable, ROOT / "examples/chat.py", model.bundle.path, input="a cat\n" * 9)
+    process = run(
+        sys.executable, ROOT / "examples/chat.py", model.bundle.path, input="a cat\n" * 9 + "cat " * 99
+    )
     assert process.stdout.startswith("> ")
-    assert "\n> " in process.stdout
+    assert process.stdout.count("\n> ") >= 9
     assert "Shorten the conversation" in process.stderr
 
 

@@ -136,6 +136,39 @@ def test_a_label_for_each_position_may_be_left_out(score_of):
     assert score_of(model, (X, labels)).original == right[labels >= 0].mean()
 
 
+@pytest.mark.parametrize(
+    "loss", ["mae", keras.losses.BinaryCrossentropy(from_logits=True)], ids=["mae", "binary"]
+)
+def test_positions_that_keras_masks_do_not_count(score_of, loss):
+    x, labels = X * (np.arange(6) < 4)[:, None], (normal(300, 6, 1) > 0).astype(np.float32)
+    model = keras.Sequential([keras.Input((6, 16)), layers.Masking(), layers.Dense(1)])
+    model.compile(loss=loss)
+    y, real = model.predict(x, verbose=0)[:, :4], labels[:, :4]
+    expected = np.abs(y - real).mean() if loss == "mae" else ((y > 0) == real).mean()
+    assert score_of(model, (x, labels)).original == pytest.approx(expected)
+
+
+def test_the_loss_says_what_an_output_is(score_of):
+    a, b = keras.Input((6, 16), name="a"), keras.Input((16,), name="b")
+    y = layers.GlobalAveragePooling1D()(a) - b
+    model = keras.Model([a, b], [layers.Dense(3, name="kind")(y), layers.Dense(1, name="size")(y)])
+    losses, given = [keras.losses.CategoricalCrossentropy(from_logits=True), "mse"], [X, X[:, 0]]
+    kinds, flags = model.predict(given, verbose=0)[0].argmax(-1), np.arange(300) % 2
+    for loss in (losses, dict(zip(("kind", "size"), losses, strict=True))):
+        model.compile(loss=loss)
+        assert score_of(model, (given, {"size": flags})).metric == "mean absolute error"
+        smoothed = tf.data.Dataset.from_tensor_slices((tuple(given), {"kind": 0.1 + 0.7 * np.eye(3)[kinds]}))
+        assert score_of(model, smoothed.batch(50)).original == 1
+
+
+def test_classes_whose_names_are_numbers(score_of):
+    model = network(3, "softmax")
+    labels = model.predict(X, verbose=0).argmax(-1) + 1
+    assert score_of(model, (X, labels), labels=["1", "2", "3"]).original == 1
+    with pytest.raises(AttnError, match="a label is 0; expected one of 1, 2, 3"):
+        score_of(model, (X, 0 * labels), labels=["1", "2", "3"])
+
+
 @pytest.mark.parametrize("form", ["csv", "numbers", "jsonl", "lists", "pairs", "dict"])
 def test_each_form_of_texts(score_of, tmp_path, form):
     model, names, numbers = reviews(), ["bad", "fair", "good"], [seed % 3 for seed in range(30)]
@@ -189,6 +222,8 @@ def test_a_folder_for_each_class(score_of, tmp_path):
         ((X, np.full(300, np.nan)), "NaN"),
         ((X, np.zeros((300, 5))), r"has shape \[5\]"),
         ((X, np.ones((300, 4))), "not one-hot"),
+        ((X, np.zeros(300), np.ones(300)), "sample weights"),
+        ({"X": X, "Y": np.zeros(300)}, "expected the labels as `y`"),
         ((X, ["cat"] * 300), "'cat'.*--labels"),
         ((X, {"other": np.zeros(300)}), r"outputs \['out'\]"),
     ],
@@ -239,7 +274,8 @@ def test_a_checkpoint(export, tmp_path):
     model = attn_runtime.load(export(source).bundle)
     labels = [name for name, _ in model.classify(texts)]
     labels[:5] = [next(one for one in model.task.labels if one != name) for name in labels[:5]]
-    assert export(source, precision="int8", validation=(texts, labels)).score.original == 0.75
+    result = export(source, precision="int8", validation=(texts, labels), timing=True)
+    assert result.score.original == 0.75 and result.footprint.ms and result.float_footprint.ms
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A file's size, time and memory, beside those of the same model in float32."""
 
+import math
 from contextlib import ExitStack, suppress
 from statistics import median
 
@@ -27,7 +28,10 @@ def float_file(format: str, survey: Survey, unrounded: Plan) -> bytes:
 def footprints(draft: Draft, one: Candidate, progress: Progress) -> tuple[Footprint, Footprint | None]:
     """The file's own and, unless it is float32 itself, float's. They are timed in turns, on one thread."""
     progress.say("Timing")
-    files, weights = [(one.variant, one.content)], 4 * draft.original.root.count_params()
+    files, weights = (
+        [(one.variant, one.content)],
+        4 * sum(math.prod(one.shape) for one in draft.original.root.weights),
+    )
     is_float = one.recipe.precision == FLOAT.precision
     if not is_float and weights <= MAX_FLOAT_BYTES:
         with suppress(AttnError):  # the export does not need it

@@ -116,7 +116,7 @@ def _model_text(model: ModelResult, origin: str) -> str:
     if kinds:
         lines += [f"  {line}" for line in coverage_lines(model.coverage, " and ".join(kinds))]
     if model.float_sites:
-        lines.append(f"  kept in float to reach the threshold: {', '.join(model.float_sites)}")
+        lines.append(f"  kept in float by the accuracy budget: {', '.join(model.float_sites)}")
     if model.room:
         reach = (
             f"{model.room:g} times as far from their mean as your data"

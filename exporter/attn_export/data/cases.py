@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from itertools import cycle, islice
 
 import keras
@@ -58,13 +59,17 @@ def expected_of(original: Original, batch: Arrays) -> Arrays:
     return outputs
 
 
+def any_length(original: Original) -> AbstractContextManager[None]:
+    """A model may declare a fixed length, which most layers do not need."""
+    models = (one for one in walk(original.root).values() if isinstance(one, keras.Model))
+    return overridden((model, without_input_checks()) for model in models)
+
+
 def _on_prefix(original: Original, batch: Arrays, sequences: Collection[str], length: int) -> Arrays:
     prefix = {name: array[:, :length] if name in sequences else array for name, array in batch.items()}
     if any(spec.name in sequences and 1 in spec.length_axes for spec in original.signature.inputs):
         return original.expected(prefix)
-    # Its input has a fixed length, which most layers do not need.
-    models = (one for one in walk(original.root).values() if isinstance(one, keras.Model))
-    with overridden((model, without_input_checks()) for model in models):
+    with any_length(original):
         return original.run(original.forward, prefix)
 
 

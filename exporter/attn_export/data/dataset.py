@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from attn_export.data import texts
 from attn_export.data.columns import Record, texts_of
-from attn_export.data.targets import ClassFolder, Item, by_piece
+from attn_export.data.targets import ClassFolder, Item, Positional, Weighted, by_piece
 from attn_export.options import MAX_LENGTH
 from attn_runtime import folders
 from attn_runtime.arrays import Array, reading
@@ -71,8 +71,12 @@ def open_data(given: Any, column: str | Sequence[str] | None = None, label: str 
         raise AttnError(f"--column names {len(asked)} columns; expected one, or the two of a pair.")
     notes: list[str] = []
     targets = None
-    if isinstance(given, tuple) and len(given) in (2, 3) and _is_batch(given[0]):
-        given, targets = given[:2]  # as Keras's fit takes them
+    if isinstance(given, tuple) and len(given) in (2, 3) and (_is_batch(given[0]) or _are_inputs(*given[:2])):
+        given, targets = _inputs_and_targets(given)
+    if (
+        hasattr(given, "columns") and hasattr(given, "to_dict") and np.asarray(given[:1]).dtype.kind == "O"
+    ):  # pandas
+        given = given.to_dict("list")
     if isinstance(given, str | os.PathLike):
         label, items = str(given), _from_path(Path(given), asked, notes)
     elif isinstance(given, Mapping) or hasattr(given, "shape"):
@@ -104,6 +108,28 @@ def _is_batch(value: Any) -> bool:
     return isinstance(value, list | Mapping) or hasattr(value, "shape")
 
 
+def _are_inputs(given: Any, targets: Any) -> bool:
+    """Whether a list of arrays is a model's several inputs, and not a list of samples."""
+    if not (
+        isinstance(given, list | tuple) and given[1:] and all(getattr(one, "shape", ()) for one in given)
+    ):
+        return False
+    rows = getattr(
+        next(iter(targets.values()), None) if isinstance(targets, Mapping) else targets, "shape", None
+    )
+    if isinstance(given, tuple):
+        return not isinstance(targets, tuple)
+    return bool(rows) and rows[0] != len(given) and all(one.shape[0] == rows[0] for one in given)  # type: ignore[index]
+
+
+def _inputs_and_targets(given: tuple[Any, ...]) -> tuple[Any, Any]:
+    """As Keras's fit takes them."""
+    inputs, targets, weights = given[0], given[1], given[2] if given[2:] else None
+    if _are_inputs(inputs, targets):
+        inputs = Positional({str(at): np.asarray(one) for at, one in enumerate(inputs)})
+    return inputs, targets if weights is None else Weighted()
+
+
 def _is_image(piece: Any) -> bool:
     return isinstance(piece, os.PathLike) or images.is_picture(piece)
 
@@ -115,13 +141,13 @@ def _is_pair(piece: Any) -> bool:
 def _items_in(given: Any, targets: Any) -> Iterator[Item]:
     """Those in one element of the user's iterable."""
     if isinstance(given, tuple) and given and not _is_pair(given):
-        return _items_in(given[0], given[1] if given[1:] else targets)
+        return _items_in(*_inputs_and_targets(given)) if given[1:] else _items_in(given[0], targets)
     pieces = _pieces_in(given)
     return map(Item, pieces, by_piece(targets, len(pieces)) if pieces[1:] else [targets], strict=True)
 
 
 def _pieces_in(piece: Any) -> Sequence[Any]:
-    if _is_pair(piece) or _is_image(piece):
+    if _is_pair(piece) or _is_image(piece) or isinstance(piece, Positional):
         return [piece]
     found = texts.records_in(piece) if isinstance(piece, Mapping) else texts.strings_in(piece)
     if found:

@@ -10,7 +10,7 @@ from attn_export.data.dataset import Data
 from attn_export.data.recogniser import Recogniser
 from attn_export.data.recordings import windows_of
 from attn_export.data.spectrogram import takes_audio
-from attn_export.data.targets import LABELS
+from attn_export.data.targets import LABELS, Positional
 from attn_export.model.original import Forward, Original
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
@@ -30,6 +30,8 @@ def samples_of(data: Data, original: Original, notes: list[str]) -> Iterator[Arr
 
 def _without_labels(signature: Signature, piece: Any) -> tuple[Any, Arrays]:
     """Labels are among the arrays as `y`, or under an output's name. Beside them one input needs no name."""
+    if isinstance(piece, Positional) and len(piece) == len(signature.inputs):
+        return {spec.name: one for spec, one in zip(signature.inputs, piece.values(), strict=True)}, {}
     names = {LABELS, *(spec.name for spec in signature.outputs)} - {spec.name for spec in signature.inputs}
     if not isinstance(piece, dict) or names.isdisjoint(piece) or names.issuperset(piece):
         return piece, {}

@@ -30,6 +30,14 @@ class Miscount:
     targets: int
 
 
+class Weighted:
+    """Targets that came with sample weights."""
+
+
+class Positional(dict[str, Any]):
+    """A piece with several inputs, which go by their order."""
+
+
 def by_piece(targets: Any, count: int) -> Iterator[Any]:
     """The targets of a batch, for each of its pieces."""
     if isinstance(targets, Mapping):
@@ -38,7 +46,7 @@ def by_piece(targets: Any, count: int) -> Iterator[Any]:
     if hasattr(targets, "shape"):
         targets = np.atleast_1d(targets)
     found = len(targets) if isinstance(targets, list | tuple | range | np.ndarray) else 1
-    if targets is None or isinstance(targets, ClassFolder | Miscount):
+    if targets is None or isinstance(targets, ClassFolder | Miscount | Weighted):
         return (targets for _ in range(count))
     if found != count:
         return (Miscount(count, found) for _ in range(count))

@@ -1,6 +1,6 @@
 """What a Keras model does not say about itself: the names of its classes, and how its images are scaled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,7 +74,7 @@ def scoring_of(original: Original, output: TensorSpec) -> str | None:
     low, high = _bounds(original, output)
     if _are_shares(low, high):
         return "none"
-    loss = _loss_name(getattr(original.root, "loss", None))
+    loss = _loss_name(original, output)
     if loss in _REGRESSION_LOSSES or (output.shape[-1] == 1 and low >= 0):
         return None
     return "sigmoid" if output.shape[-1] == 1 or loss in _BINARY_LOSSES else "softmax"
@@ -87,10 +87,17 @@ def is_regression(original: Original, output: TensorSpec) -> bool:
     return is_unscored and output.role is Role.VALUES and not _are_shares(*_bounds(original, output))
 
 
-def _loss_name(loss: Any) -> str:
-    """Keras's name for the one loss: a string, a function, an object, or a file's record of those."""
-    if isinstance(loss, list | tuple) and len(loss) == 1:
-        (loss,) = loss
+def is_trained_to_classify(original: Original, output: TensorSpec) -> bool:
+    return any(kind in _loss_name(original, output) for kind in ("crossentropy", "bce", "hinge"))
+
+
+def _loss_name(original: Original, output: TensorSpec) -> str:
+    """Keras's name for an output's loss: a string, a function, an object, or a file's record of those."""
+    loss, names = getattr(original.root, "loss", None), [spec.name for spec in original.signature.outputs]
+    if isinstance(loss, Mapping) and "class_name" not in loss:
+        loss = loss.get(output.name)
+    elif isinstance(loss, list | tuple) and len(loss) == len(names):
+        loss = loss[names.index(output.name)]
     if isinstance(loss, dict):
         loss = loss.get("config") if loss.get("class_name") == "function" else loss.get("class_name")
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)

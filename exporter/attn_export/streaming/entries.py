@@ -10,6 +10,7 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
 from attn_export.streaming.causality import inputs_that_refuse_padding, require_causal
 from attn_export.streaming.graphs import StreamTracer, Trace, placeholder
+from attn_export.streaming.prefixes import require_same_pace
 from attn_export.streaming.sequences import candidates, in_step
 from attn_export.streaming.step import Step
 from attn_runtime.bundle.hops import Hops, Pace
@@ -37,6 +38,10 @@ def _derived(survey: Survey, draft: Plan) -> tuple[StreamTracer, Hops, Trace]:
             hops, trace = tracer.find_hops()
             if not survey.original.signature.only_streams:  # those models are ours, and causal
                 require_causal(survey.original, sequences, trace)
+            names = [spec.name for spec in sequences.inputs]
+            if hops.answers and takes_prefix(survey.original, names, middle := hops.midway(sequences.length)):
+                require_same_pace(survey, draft, sequences, trace, middle)
+                hops = replace(hops, checks_midway=True)
             return tracer, hops, trace
         except LayerError as error:
             errors.append(error)
@@ -78,9 +83,6 @@ def _step_entry(survey: Survey, tracer: StreamTracer, hops: Hops, trace: Trace) 
         spec.name: tuple(NEW if size in step.cache_slots else size for size in spec.shape) for spec in inputs
     }
     updates = [TensorSpec(state.update, "float32", shapes[state.input]) for state in step.state]
-    if hops.answers:
-        names = [spec.name for spec in sequences.inputs]
-        hops = replace(hops, checks_midway=takes_prefix(original, names, hops.midway(sequences.length)))
     is_usual = hops.size == 1 and not hops.answers and set(hops.sequences.values()) <= {Pace()}
     outputs, state = (*results, *updates), tuple(step.state)
     return Signature(inputs, outputs, 1, _axes(step), STEP, state, hops=None if is_usual else hops)

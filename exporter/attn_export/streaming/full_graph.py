@@ -90,9 +90,12 @@ class FullGraph:
     def refusal(self, operation: Any, error: CannotStream) -> LayerError:
         if isinstance(error, LooksAhead):
             operation = error.operation or operation
-        path = self.recording.owners.get(operation)
-        is_root = path is None or self.recording.layers[path] is next(iter(self.recording.layers.values()))
-        where = "the model's own code" if is_root and len(self.recording.layers) > 1 else f"layer {path!r}"
+        owners, (root, *layers) = self.recording.owners, self.recording.layers
+        where = f"layer {owners.get(operation, root)!r}"
+        if layers and owners.get(operation, root) == root:
+            before = set(ancestors(operation.inputs))
+            paths = [path for one, path in owners.items() if one in before and path != root]
+            where = f"the model's own code after layer {paths[-1]!r}" if paths else "the model's own code"
         if isinstance(error, LooksAhead):
             return looking_ahead(where, str(error))
         return LayerError(f"{where} cannot stream: {error}. Change it, or export without --stream.")

@@ -9,13 +9,18 @@ import numpy as np
 
 from attn_export.data.dataset import Data
 from attn_export.data.samples import numbered_samples, text_item
-from attn_export.data.targets import LABELS, ClassFolder, Columns, Miscount, by_piece
+from attn_export.data.targets import LABELS, ClassFolder, Columns, Miscount, Weighted, by_piece
 from attn_export.model.original import Original
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.task import Task, Text
 from attn_runtime.errors import AttnError
 
 _USUAL_COLUMNS = ("label", "labels", LABELS)
+_TRUTHS = {
+    spell(word): value
+    for value, word in enumerate(("false", "true"))
+    for spell in (str, str.title, str.upper)
+}
 
 
 class LabelError(AttnError):
@@ -77,8 +82,12 @@ def _folder_class(folder: ClassFolder, classes: Sequence[str], notes: list[str])
     names = folder.all_names
     if folder.name is None:
         raise LabelError("a file is in no class's folder. Put each into a folder named after its class.")
-    if _has_names(classes) or len(names) != len(classes):
+    if _has_names(classes) or (len(names) != len(classes) and set(names) <= set(classes)):
         return folder.name
+    if len(names) != len(classes):
+        raise LabelError(
+            f"it has {len(names)} folders, and the model {len(classes)} classes. Name those with --labels."
+        )
     if set(names) == set(classes) and list(names) != list(classes):
         raise LabelError(
             "its folders are numbers, which Keras sorts as text (0, 1, 10, 2). Say which order the model "
@@ -90,9 +99,18 @@ def _folder_class(folder: ClassFolder, classes: Sequence[str], notes: list[str])
     return str(names.index(folder.name))
 
 
+def numbers_of(classes: Sequence[str]) -> list[float]:
+    """The classes' names, if all of them are numbers."""
+    try:
+        return list(map(float, classes))
+    except ValueError:
+        return []
+
+
 def _numbers(texts: Array, classes: Sequence[str]) -> Array:
     """Of the classes that these name. Any other text has to be a number."""
-    known = {name: index for index, name in enumerate(classes)}
+    named = {} if numbers_of(classes) else {name: index for index, name in enumerate(classes)}
+    known = _TRUTHS | named
     words = [one.decode(errors="replace") if isinstance(one, bytes) else str(one) for one in texts.flat]
     values = []
     for word in map(str.strip, words):
@@ -115,6 +133,10 @@ def label_of(targets: Any, classes: Sequence[str], column: str | None, notes: li
         raise targets
     if isinstance(targets, Miscount):
         raise LabelError(f"it has {targets.targets} labels for {targets.pieces} samples. Give one for each.")
+    if isinstance(targets, Weighted):
+        raise LabelError(
+            "it has sample weights, which the score does not apply. Give only (inputs, targets)."
+        )
     if isinstance(targets, Columns):
         targets = _cell(targets, column)
     elif column:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attn_export.model.original import Original
-from attn_export.sources.metadata import is_regression, scoring_of
+from attn_export.sources.metadata import is_regression, is_trained_to_classify, scoring_of
 from attn_export.validation.examples import LabelError
 from attn_export.validation.score import ABSOLUTE_ERROR, ACCURACY
 from attn_runtime.arrays import Array
@@ -39,7 +39,10 @@ def _class_numbers(label: Array, shape: tuple[int, ...]) -> Array:
     is_skipped = (truth < 0) & (truth.size > 1)  # as -100 marks a token to leave out
     wrong = truth[~is_skipped & ((truth != np.rint(truth)) | (truth < 0) | (truth >= shape[-1]))]
     if wrong.size:
-        raise LabelError(f"a label is {wrong[0]:g}; expected a class from 0 to {shape[-1] - 1}.")
+        raise LabelError(
+            f"a label is {wrong[0]:g}; expected a class from 0 to {shape[-1] - 1}. If yours are numbered in "
+            "another way, list their numbers with --labels."
+        )
     return np.where(is_skipped, NOT_SCORED, truth)
 
 
@@ -49,20 +52,23 @@ def _values(label: Array, shape: tuple[int, ...]) -> Array:
 
 def _one_hot(is_soft: bool, label: Array, shape: tuple[int, ...]) -> Array:
     rows = _values(label, shape)
+    is_skipped = ~rows.any(-1) & (rows.ndim > 1)  # padding
+    real = rows[~is_skipped]
     if (
-        (rows < 0).any()
-        or not np.allclose(rows.sum(-1), 1, atol=1e-2)
-        or not (is_soft or (rows.max(-1) == 1).all())
+        (real < 0).any()
+        or not np.allclose(real.sum(-1), 1, atol=1e-2)
+        or not (is_soft or (real.max(-1) == 1).all())
     ):
         raise LabelError("a label has a value for each class, and is not one-hot. Give the class's number.")
-    return np.asarray(rows.argmax(-1))
+    return np.where(is_skipped, NOT_SCORED, rows.argmax(-1))
 
 
-def _flags(label: Array, shape: tuple[int, ...]) -> Array:
+def _flags(markers: Sequence[int], label: Array, shape: tuple[int, ...]) -> Array:
     truth = _values(label, shape)
-    if (wrong := truth[(truth != 0) & (truth != 1)]).size:
+    is_skipped = np.isin(truth, markers) & (truth.size > 1)
+    if (wrong := truth[(truth != 0) & (truth != 1) & ~is_skipped]).size:
         raise LabelError(f"a label is {wrong[0]:g}; expected 0 or 1.")
-    return truth
+    return np.where(is_skipped, NOT_SCORED, truth)
 
 
 def _shares(label: Array, shape: tuple[int, ...]) -> Array:
@@ -92,7 +98,8 @@ def metrics_for(original: Original, spec: TensorSpec) -> Sequence[Metric]:
     if scoring is None or (is_known and is_regression(original, spec)):
         return [error]
     argmax: Callable[[Array], Any] = partial(np.argmax, axis=-1)
-    is_exclusive = spec.role is Role.PROBABILITIES or (is_known and scoring == "softmax")
+    classifies = (is_known and len(task.labels) > 1) or is_trained_to_classify(original, spec)
+    is_exclusive = spec.role is Role.PROBABILITIES or (classifies and scoring == "softmax")
     by_class = [
         Metric(ACCURACY, _class_numbers, argmax),
         Metric(ACCURACY, partial(_one_hot, is_exclusive), argmax),
@@ -100,8 +107,9 @@ def metrics_for(original: Original, spec: TensorSpec) -> Sequence[Metric]:
     if is_exclusive and not is_single:
         return by_class
     boundary = 0.5 if scoring == "none" else 0
-    flags = Metric(ACCURACY, _flags, lambda y: y > boundary, is_by_class=is_single)
+    markers = (-100, -1) if classifies or scoring == "none" else (-100,)  # a regression's target may be -1
+    flags = Metric(ACCURACY, partial(_flags, markers), lambda y: y > boundary, is_by_class=is_single)
     rest = [flags, Metric(ABSOLUTE_ERROR, _shares, np.asarray) if scoring == "none" else error]
-    if is_known and len(task.labels) > 1 and scoring != "none":  # it is a classifier, whatever the labels
+    if classifies and scoring != "none":  # an error in logits would mean nothing
         rest = [flags]
     return rest if is_single else [*by_class, *rest]

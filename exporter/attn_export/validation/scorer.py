@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from attn_export.data.targets import Columns
-from attn_export.model.original import Original
-from attn_export.validation.examples import Example, LabelError, label_of
+from attn_export.model.keras_private import get_keras_mask
+from attn_export.model.original import Original, Tensors
+from attn_export.validation.examples import Example, LabelError, label_of, numbers_of
 from attn_export.validation.metrics import Metric, metrics_for
 from attn_export.validation.score import Score
 from attn_export.validation.tally import Tally
@@ -24,6 +26,7 @@ class Labelled(NamedTuple):
 
     inputs: Arrays
     expected: Array  # the original's output
+    real: Array  # False at its padding; it broadcasts to that output
     labels: Sequence[Array]
     numbers: Sequence[int]
     files: Sequence[str | None]
@@ -45,6 +48,11 @@ def _scored_output(original: Original, example: Example) -> TensorSpec:
     return original.signature.output(names[0])
 
 
+def _mask_of(original: Original, output: str, inputs: Tensors) -> Tensors:
+    mask = get_keras_mask(original.forward(inputs)[output])
+    return {} if mask is None else {"mask": mask}
+
+
 class Scorer:
     """`example` is the data's first."""
 
@@ -56,6 +64,7 @@ class Scorer:
         numbered = map(str, range(max(width, 2) if isinstance(width, int) else 0))
         self._classes = original.task.labels if original.task.output == self.spec.name else ()
         self._classes = self._classes if self._classes[1:] else tuple(numbered)
+        self._may_be_masked = len(self.spec.shape) > 2 and not original.is_one_layer
         self.restart()
 
     def restart(self) -> None:
@@ -66,7 +75,8 @@ class Scorer:
         labels, output = [], expected[self.spec.name]
         for example in examples:
             try:
-                labels.append(label_of(example.targets, self._classes, self._column, self._notes))
+                label = label_of(example.targets, self._classes, self._column, self._notes)
+                labels.append(self._by_name(label, output.shape[1:]))
                 self._narrow(labels[-1], output.shape[1:])
             except LabelError as error:
                 raise LabelError(f"at {example.path or f'sample {example.number}'}, {error}") from None
@@ -75,8 +85,35 @@ class Scorer:
             raise LabelError(
                 f"at sample {number}, the original gives NaN or infinity. Leave that sample out."
             )
-        files = [one.path and str(one.path) for one in examples]
-        return Labelled(inputs, output, labels, [one.number for one in examples], files)  # type: ignore[arg-type]
+        files = [str(one.path) if one.path else None for one in examples]
+        return Labelled(
+            inputs, output, self._real(inputs, output.shape), labels, [one.number for one in examples], files
+        )
+
+    def _by_name(self, label: Array, shape: tuple[int, ...]) -> Array:
+        """Where the classes are called 1, 2 and 3, a label of 1 is the first."""
+        names = numbers_of(self._classes)
+        if (
+            not names
+            or names == list(range(len(names)))
+            or (label.size == math.prod(shape) and shape[-1] > 1)
+        ):
+            return label
+        matches = label[..., None] == names
+        if (wrong := label[~matches.any(-1) & ((label >= 0) | (label.size == 1))]).size:
+            raise LabelError(f"a label is {wrong[0]:g}; expected one of {', '.join(self._classes):.300}.")
+        return np.where(matches.any(-1), matches.argmax(-1), label)
+
+    def _real(self, inputs: Arrays, shape: tuple[int, ...]) -> Array:
+        """Keras's `evaluate` leaves out the positions that the output's own mask hides."""
+        original = self._original
+        real = real_values(original.signature, self.spec, inputs, shape)
+        if self._may_be_masked:
+            mask = original.run(partial(_mask_of, original, self.spec.name), inputs).get("mask")
+            self._may_be_masked = mask is not None and mask.shape == shape[: mask.ndim]
+            if mask is not None and self._may_be_masked:
+                real = real & mask.reshape(*mask.shape, *[1] * (len(shape) - mask.ndim))
+        return real
 
     def _narrow(self, label: Array, shape: tuple[int, ...]) -> None:
         errors = {}
@@ -92,8 +129,7 @@ class Scorer:
 
     def add(self, batch: Labelled, actual: Sequence[Array | None]) -> None:
         """`actual` has the file's output for each sample, or None where it refused that."""
-        shape = batch.expected.shape
-        real = np.broadcast_to(real_values(self._original.signature, self.spec, batch.inputs, shape), shape)
+        real = np.broadcast_to(batch.real, batch.expected.shape)
         rows = zip(batch.numbers, batch.files, batch.labels, real, batch.expected, actual, strict=True)
         for number, file, label, is_real, wanted, got in rows:
             self._refused += got is None

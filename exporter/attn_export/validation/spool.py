@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from attn_export.data.dataset import Data
 from attn_export.data.samples import groups_of
 from attn_export.data.split import digest_of
+from attn_export.data.targets import LABELS
 from attn_export.model.original import Original
 from attn_export.progress import Progress
 from attn_export.validation.examples import LabelError, examples_of
@@ -19,6 +20,7 @@ from attn_export.validation.score import Score
 from attn_export.validation.scorer import Labelled, Scorer
 from attn_runtime import inputs
 from attn_runtime.arrays import Array, Arrays
+from attn_runtime.bundle.signature import Signature
 from attn_runtime.bundle.task import Images
 from attn_runtime.errors import AttnError
 from attn_runtime.model import Model
@@ -46,6 +48,16 @@ def _outputs(model: Model, name: str, arrays: Arrays) -> list[Array | None]:
     return [_outputs(model, name, inputs.take_rows(arrays, [row]))[0] for row in range(count)]
 
 
+def _require_labels_among(piece: Any, signature: Signature) -> None:
+    """An array too many is most likely the labels, under another name."""
+    if type(piece) is not dict or len(piece) <= len(signature.inputs):
+        return
+    if {LABELS, *(spec.name for spec in signature.outputs)}.isdisjoint(piece):
+        raise LabelError(
+            f"it has the arrays {list(piece)!r:.200}; expected the labels as `{LABELS}`. Rename them."
+        )
+
+
 class Validation:
     """Its samples wait in a file without a name, with the original's answers. Photographs are read again."""
 
@@ -58,6 +70,7 @@ class Validation:
         notes: list[str] = []
         examples = iter(progress.over(examples_of(data, original, notes), "Scoring the original"))
         with blaming(data):
+            _require_labels_among(data.first, original.signature)
             if (first := next(examples, None)) is None:
                 raise LabelError("the model can take none of its samples.")
             self._scorer = Scorer(original, first, column, notes)
@@ -78,19 +91,21 @@ class Validation:
     def _write(self, batch: Labelled) -> None:
         self._file.write(json.dumps([batch.numbers, batch.files]).encode() + b"\n")
         arrays = () if all(batch.files) else batch.inputs.values()
-        for array in (batch.expected, *batch.labels, *arrays):
+        for array in (batch.expected, batch.real, *batch.labels, *arrays):
             np.save(self._file, array, allow_pickle=False)
         self._batches, self._count = self._batches + 1, self._count + len(batch.numbers)
 
     def _read(self) -> Labelled:
         numbers, files = json.loads(self._file.readline())
-        expected, *labels = (np.load(self._file) for _ in range(len(numbers) + 1))
+        expected, real, *labels = (np.load(self._file) for _ in range(len(numbers) + 2))
         specs, settings = self._original.signature.inputs, self._original.task.preprocessor
         if all(files):
             assert isinstance(settings, Images)
             pictures = [images.prepare(settings, specs[0], Path(file), file) for file in files]
-            return Labelled({specs[0].name: np.concatenate(pictures)}, expected, labels, numbers, files)
-        return Labelled({spec.name: np.load(self._file) for spec in specs}, expected, labels, numbers, files)
+            return Labelled({specs[0].name: np.concatenate(pictures)}, expected, real, labels, numbers, files)
+        return Labelled(
+            {spec.name: np.load(self._file) for spec in specs}, expected, real, labels, numbers, files
+        )
 
     def score(self, model: Model) -> Score:
         self._file.seek(0)

@@ -28,7 +28,9 @@ def _two_turns(slots: int, window: int, hidden: int, is_full: bool) -> Array:
 def to_ring(position: int, rows: int, size: int, slots: int, window: int, hidden: int) -> Array:
     """[1, rows, size], to the first `size` of a ring's `slots`, after so many positions."""
     start = slots - position % slots
-    behind = _two_turns(slots, window, hidden, position >= slots)[..., start : start + size]
+    behind = _two_turns(slots, window, hidden, position >= slots)[..., start : start + min(size, slots)]
+    if size > slots:  # a static graph's cache may be longer than the window
+        behind = np.concatenate([behind, np.full((1, 1, size - slots), hidden, np.int32)], 2)
     if rows == 1:
         return behind
     far = behind + np.arange(rows, dtype=np.int32)[:, None]

@@ -6,7 +6,7 @@ from attn_export.planning.recipe import Recipe
 from attn_export.quantize.plan import Plan
 
 RAW = "it reads the model's input, whose units only --calibration can show"
-BUDGET = "kept in float to reach the threshold"
+BUDGET = "kept in float by the accuracy budget"
 
 
 def keep_floats(plan: Plan, recipe: Recipe) -> Plan:
