@@ -11,7 +11,7 @@ import pytest
 
 import attn_export
 from attn_export.boards.guest import check_emulated, guest_python
-from tests import causal_models, int8_models, integer_models, stock_files, user_code
+from tests import causal_classifiers, causal_models, int8_models, integer_models, stock_files, user_code
 from tests.checkpoints import checkpoint, sentences
 from tests.conftest import ROOT, cli, run
 from tests.decoders import decoder
@@ -70,6 +70,10 @@ KINDS = {
         )
         for name in ("convolutions", "rotary", "translator")
     },
+    "stream, strides and an answer": lambda path: (
+        causal_models.build("patches", causal_classifiers.BUILDERS),
+        {"precision": "int8", "stream": True},
+    ),
     "local attention": lambda path: (checkpoint(path, "modernbert-mean"), {"precision": "int8"}),
     "sliding cache": lambda path: (
         decoder(path, "gemma3", max_position_embeddings=160),
@@ -203,3 +207,9 @@ def test_the_emulator_shows_the_crash_that_inspect_predicts(tmp_path):
     script += "t.Interpreter('stock.tflite').get_signature_runner()(x=numpy.load('x.npy'))"
     with guest_python("pi4", "bookworm", ["tflite-runtime", "numpy<2"]) as python:
         assert run(python, "-c", script, cwd=tmp_path).returncode == -11
+
+
+def test_a_reshaped_tensor_is_not_overwritten_on_32_bits(export):
+    """A step of additive attention reshapes one tensor three ways, and adds to one of them."""
+    bundle = export(causal_models.build("additive", causal_classifiers.BUILDERS), stream=True).bundle
+    assert [one.passed for one in check_emulated(bundle, "pi3", "bookworm-32", None, None)] == [True]

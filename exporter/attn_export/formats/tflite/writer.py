@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from attn_export.formats.stand_ins import STAND_INS, Emitter, traced_lengths, unconvertible
+from attn_export.formats.tflite.aliases import copy_shared_inputs
 from attn_export.formats.tflite.broadcasts import narrow_broadcasts
 from attn_export.formats.tflite.dialect import HalfDialect, TFLiteDialect
 from attn_export.formats.tflite.graph import Graph, append, serialize
@@ -51,6 +52,7 @@ def _entry(survey: Survey, dialect: TFLiteDialect, signature: Signature, forward
         _fill_stand_ins(Graph(model, subgraph), dialect.emitters)
         narrow_broadcasts(Graph(model, subgraph))
         _reorder(subgraph)
+        copy_shared_inputs(Graph(model, subgraph))
     if signature.is_free:
         fix_lengths(model, signature, traced, graphs)
     for definition, lengths in zip(model.signatureDefs, graphs, strict=True):
