@@ -23,7 +23,6 @@ SCHEMA = {
         "sizes": {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 9}, "maxItems": 2},
     },
     "required": ["the cat", "sizes"],
-    "additionalProperties": False,
 }
 
 
@@ -158,9 +157,19 @@ def test_random_weights_write_json_that_fits(model):
         if completion.reason != "context":
             value = json.loads(text)
             assert completion.reason == "stop" and value["the cat"] in ("café", 'a "b"')
-            assert len(value["sizes"]) <= 2 and all(1 <= size <= 9 for size in value["sizes"])
+            assert (
+                len(value) == 2
+                and len(value["sizes"]) <= 2
+                and all(1 <= size <= 9 for size in value["sizes"])
+            )
             found.add(text)
     assert len(found) > 3
+
+
+def test_parts_that_are_combined_stay_open(model):
+    parts = {name: {"properties": {name: {"const": 1}}, "required": [name]} for name in "ab"}
+    schema = {"$defs": parts, "type": "object", "allOf": [{"$ref": f"#/$defs/{name}"} for name in parts]}
+    assert "".join(model.generate("a", schema=schema)).startswith('{"a": 1, "b": 1')
 
 
 def test_the_checkpoints_own_sampling(model):

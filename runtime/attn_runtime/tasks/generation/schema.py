@@ -13,6 +13,31 @@ from attn_runtime.tasks.tokenizer import Tokenizer
 
 # A small model that may write any white space often writes nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_CHOICES = {"anyOf", "oneOf", "$ref"}
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others, unless it says so. A model would add them for ever.
+
+    Parts that are combined with others stay open, as each may list only some.
+    """
+    if isinstance(schema, (list, tuple)):
+        return list(map(_closed, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    is_combined = "allOf" in schema or ("properties" in schema and not _CHOICES.isdisjoint(schema))
+    own = dict(schema)
+    for key in (
+        () if is_combined else own.keys() & {*_CHOICES, "items", "prefixItems", "additionalProperties"}
+    ):
+        own[key] = _closed(own[key])
+    for key in own.keys() & {"properties", "$defs", "definitions"}:
+        if isinstance(own[key], Mapping) and (key == "properties" or "allOf" not in str(schema)):
+            own[key] = {name: _closed(one) for name, one in own[key].items()}
+    names = own.get("properties")
+    if names and not is_combined and all(name in names for name in own.get("required", ())):
+        own.setdefault("additionalProperties", False)
+    return own
 
 
 class _Tokens:
@@ -53,7 +78,7 @@ class Vocabulary:
         if not isinstance(schema, Mapping):
             raise AttnError(f'schema is {schema!r:.60}; expected a dict, such as {{"type": "object"}}.')
         try:
-            grammar = self._matcher.grammar_from_json_schema(dict(schema), overrides=_LAYOUT)  # type: ignore[arg-type]
+            grammar = self._matcher.grammar_from_json_schema(_closed(schema), overrides=_LAYOUT)  # type: ignore[arg-type]
             matcher = self._matcher(self._tokens, grammar, log_level=0)
             if matcher.is_error() or matcher.get_grammar_warnings():  # of a keyword that it would ignore
                 raise ValueError(matcher.get_error() or matcher.get_grammar_warnings()[0])
