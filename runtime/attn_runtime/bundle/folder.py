@@ -38,6 +38,9 @@ class _File:
         now, then = os.fstat(self.descriptor), self._status
         return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
 
+    def note_status(self, status: os.stat_result) -> None:
+        self._status = status
+
     def blocks(self, limit: int, block_bytes: int) -> Iterator[bytes]:
         size = os.fstat(self.descriptor).st_size
         if size > limit:
@@ -91,6 +94,18 @@ class Bundle:
 
     def verify(self, name: str) -> None:
         deque(self.blocks(name), maxlen=0)
+
+    def descriptor(self, name: str) -> int:
+        """For a reader that maps the file. It has to `require_intact` before each use."""
+        return self._present(name).descriptor
+
+    def require_intact(self, name: str) -> None:
+        """Of a file that was verified before. One that was only touched, or replaced by its equal, passes."""
+        held = self._files[name]
+        if held.is_rewritten:
+            status = os.fstat(held.descriptor)
+            self.verify(name)
+            held.note_status(status)
 
     @contextmanager
     def located(self, name: str) -> Iterator[Path | bytes]:

@@ -18,7 +18,7 @@ from attn_runtime.device.locks import SafeLock
 from attn_runtime.errors import AttnError, first_line
 from attn_runtime.interpreters import runtimes
 from attn_runtime.interpreters.cache import KVCache, Update
-from attn_runtime.interpreters.tflite_file import TFLiteFile
+from attn_runtime.interpreters.tflite_file import open_file
 from attn_runtime.interpreters.tflite_graph import TFLiteGraph
 
 MAX_IDLE_GRAPHS = 3  # kept when another is loaded, besides one for each thread
@@ -82,7 +82,7 @@ class _TFLite(Interpreter):
 
     def __init__(self, runtime: str, source: Source, threads: int) -> None:
         super().__init__(runtime, source, threads)
-        self._file = TFLiteFile([source] if isinstance(source, bytes) else source[0].blocks(source[1]))
+        self._file = open_file(source)
         self._max_step_graphs = max(MIN_STEP_GRAPHS, STEP_GRAPH_BYTES // self._file.size)
         self._idle: list[tuple[str, int, Any]] = []  # graph, threads and runner; the longest unused first
         self._core_lock, self._all_cores_lock = SafeLock(threads), SafeLock()
@@ -121,6 +121,7 @@ class _TFLite(Interpreter):
         return lock.run(self._call, graph, inputs, threads)
 
     def _call(self, graph: str, inputs: Arrays, threads: int) -> Arrays:
+        self._file.require_intact()
         loaded = self._take(graph, threads)
         outputs: Arrays = loaded(inputs)
         self._idle.append((graph, threads, loaded))
@@ -133,6 +134,7 @@ class _TFLite(Interpreter):
         return self._step_lock.run(cache.copy)  # it may be in a graph's tensors
 
     def _step(self, route: Route, inputs: Arrays, cache: KVCache | None, update: Update | None) -> Arrays:
+        self._file.require_intact()
         graphs = self._step_graphs.pop(route.entry.name, {})  # all, as the cache may have to leave another
         if cache:
             cache.flush()

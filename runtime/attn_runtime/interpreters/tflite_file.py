@@ -3,30 +3,40 @@
 An interpreter packs the weights again for every graph that it sees. It reads the file's lists of graphs and
 of signatures only while it is built. So the model is copied into a file that has no name, which each
 interpreter maps, and those two lists are cut to one entry before each is built.
+
+A large model should not be in memory twice, as that copy and as the packed weights. Its copy lasts only until
+the interpreter is built, and the bundle's own file then takes its place at the same addresses.
 """
 
 from __future__ import annotations
 
 import mmap
+import os
 import struct
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from attn_runtime.device import files
+from attn_runtime.bundle.folder import Bundle
+from attn_runtime.device import files, mappings
 from attn_runtime.device.locks import SafeLock
 
 # Field numbers in TFLite's FlatBuffers schema: of Model, and of SignatureDef.
 _SUBGRAPHS, _SIGNATURES, _KEY, _SUBGRAPH_INDEX = 2, 7, 2, 4
 
+MIN_MAPPED_BYTES = 16 << 20  # a smaller model keeps its private copy, which nothing can overwrite
+
 
 class TFLiteFile:
     def __init__(self, blocks: Iterable[bytes]) -> None:
         file = files.anonymous_file(files.MODEL_COPY)
-        weakref.finalize(self, file.close).atexit = False  # other handlers may still run the model
+        self._close = weakref.finalize(self, file.close)
+        self._close.atexit = False  # other handlers may still run the model
         file.writelines(blocks)
         file.flush()
+        self.descriptor = file.fileno()
         self.size, self._path, self._lock = file.tell(), files.path_of(file), SafeLock()
         self._content = mmap.mmap(file.fileno(), 0)
         self._original: dict[int, int] = {}  # offset -> word, wherever one was ever changed
@@ -34,6 +44,13 @@ class TFLiteFile:
     def load(self, graph: str, build: Callable[..., Any], is_alone: bool = False) -> Any:
         """`build` an interpreter that sees only that graph. `is_alone` says that it calls no other."""
         return self._lock.run(self._load, graph, build, is_alone)
+
+    def require_intact(self) -> None:
+        """Nothing else can write to the copy."""
+
+    def close(self) -> None:
+        self._content.close()
+        self._close()
 
     def _load(self, graph: str, build: Callable[..., Any], is_alone: bool) -> Any:
         self._write(self._original)  # first and not last, so it does not matter how the load before ended
@@ -81,3 +98,42 @@ class TFLiteFile:
         vtable, slot = table - self._word(table, "<i"), 4 + 2 * number
         offset = self._word(vtable + slot, "<H") if slot < self._word(vtable, "<H") else 0
         return table + offset if offset else 0
+
+
+class MappedFile:
+    def __init__(self, bundle: Bundle, name: str) -> None:
+        self._bundle, self._name, self._lock = bundle, name, SafeLock()
+        self.size = os.fstat(bundle.descriptor(name)).st_size
+        self._first: TFLiteFile | None = TFLiteFile(bundle.blocks(name))  # a damaged file is refused at once
+
+    def require_intact(self) -> None:
+        """Reading a mapped file that was cut short would kill the process."""
+        self._bundle.require_intact(self._name)
+
+    def load(self, graph: str, build: Callable[..., Any], is_alone: bool = False) -> Any:
+        return self._lock.run(self._load, graph, build, is_alone)
+
+    def _load(self, graph: str, build: Callable[..., Any], is_alone: bool) -> Any:
+        first, self._first = self._first, None
+        with closing(first or TFLiteFile(self._bundle.blocks(self._name))) as copy:
+            interpreter = copy.load(graph, build, is_alone)
+            mapped = mappings.read_only_mappings(copy.descriptor, files.MODEL_COPY)
+            self.require_intact()
+            for mapping in mapped:
+                mapping.replace_with(self._bundle.descriptor(self._name))
+            if mapped:  # the interpreter keeps the copy open
+                os.ftruncate(copy.descriptor, 0)
+        interpreter.allocate_tensors()  # which packs the weights
+        for mapping in mapped:
+            mapping.release()
+        return interpreter
+
+
+def open_file(source: bytes | tuple[Bundle, str]) -> TFLiteFile | MappedFile:
+    if isinstance(source, bytes):
+        return TFLiteFile([source])
+    bundle, name = source
+    descriptor = bundle.descriptor(name)
+    if os.fstat(descriptor).st_size >= MIN_MAPPED_BYTES and mappings.can_map(descriptor):
+        return MappedFile(bundle, name)
+    return TFLiteFile(bundle.blocks(name))
