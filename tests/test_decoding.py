@@ -52,12 +52,22 @@ def afresh(model, prompt, **settings):
 def test_a_prompt_reads_only_what_is_new(model, steps):
     shared = model.count_tokens(CATS)
     assert written(model, CATS).cached_tokens == 0
-    for prompt, cached in ((f"{CATS} {SATS}", shared), (CATS, shared - 1), (f"{SATS} {CATS}", 0)):
+    for prompt, cached in (
+        (f"{CATS} {SATS}", shared),
+        (CATS, shared - 1),
+        (CATS, shared),
+        (f"{SATS} {CATS}", 0),
+    ):
         expected = afresh(model, prompt)
         steps.clear()
         completion = written(model, prompt, drafts=False)
         assert (completion.tokens, completion.cached_tokens) == (expected, cached)
         assert sum(steps) == completion.prompt_tokens - cached + len(expected) - 1
+
+
+def test_a_seeded_text_owes_nothing_to_earlier_ones(model):
+    written(model, CATS)
+    assert written(model, CATS, seed=0).cached_tokens == 0
 
 
 def test_two_talks_with_one_start_keep_their_caches_within_the_bound(model):
@@ -67,7 +77,7 @@ def test_two_talks_with_one_start_keep_their_caches_within_the_bound(model):
     branch = written(model, other)
     assert branch.cached_tokens >= 8 and branch.tokens == afresh(model, other)
     again = written(model, one)
-    assert again.cached_tokens == again.prompt_tokens - 1 and again.tokens == afresh(model, one)
+    assert again.cached_tokens == again.prompt_tokens and again.tokens == afresh(model, one)
     for word in ("the", "sat", "a"):
         written(model, f"{word} {CATS}")
     assert (
@@ -182,7 +192,7 @@ def test_the_command(bundles, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps({"enum": [[1, 2]]}))
     words = "generate", bundles("llama"), "a", "--schema", tmp_path / "schema.json"
     assert json.loads(runtime_cli(*words, "--min-p", 0.1, "--repetition-penalty", 1.2).stdout) == [1, 2]
-    assert_refused(runtime_cli(*words, "--max-tokens", 1), "cut short")
+    assert_refused(runtime_cli(*words, "--max-tokens", 1, "--json"), "cut short")
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "the cat"}]
     expected = written(attn_runtime.load(bundles("llama")), messages, continue_final_message=True).tokens
     record = runtime_cli(*words[:3], "--reply-start", "the cat", "--max-tokens", 8, "--json").stdout

@@ -286,6 +286,8 @@ def test_a_model_with_no_template_and_no_opening_token(bundles):
         ("a", {"continue_final_message": True}, "is for a list of messages"),
         ("a", {"schema": {"type": "text"}}, "schema cannot be used"),
         ("a", {"schema": {"type": "array", "uniqueItems": True}}, "schema cannot be used"),
+        ("a", {"schema": {"name": "a", "schema": {}}}, "no wrapper"),
+        (CHATS[0], {"schema": {}, "continue_final_message": True}, "would break its JSON"),
         ("a", {"schema": "{}"}, "expected a dict"),
         ("a", {"schema": {}, "stop": "}"}, "would break its JSON"),
         (CHATS[0], {"tools": [{"name": "f"}]}, "template ignores them"),

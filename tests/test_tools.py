@@ -22,10 +22,12 @@ _NAME, _ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }
 STYLES = {
     "tagged": f'<think>\n{{"name": "{_NAME}", "arguments": {_ARGUMENTS}}}\n</think>',
     "bare": f'{{"name": "{_NAME}", "parameters": {_ARGUMENTS}}}',
+    "listed": f'[{{"name": "{_NAME}", "arguments": {_ARGUMENTS}, "id": "{{{{ c.id }}}}"}}]',
     "special": f"<|im_start|>{_NAME}[ARGS]{_ARGUMENTS}",
     "python": f"{_NAME}({{{{ c.function.arguments | join }}}})",
 }
 TAGGED = '<think>{"name":"%s", "arguments": %s}</think>'
+QUOTED = TAGGED % ("add", "{}") + " is no use."
 
 
 def reply_to(folder, style, text):
@@ -43,6 +45,13 @@ def reply_to(folder, style, text):
     [
         ("tagged", "the cat\n" + TAGGED % ("add", '{"a": "}"}'), "the cat", [("add", {"a": "}"})]),
         ("tagged", TAGGED % ("add_all", "{}") + TAGGED % ("add", "{}"), "", [("add_all", {}), ("add", {})]),
+        ("tagged", f"{QUOTED} {TAGGED % ('add_all', '{}')}", QUOTED, [("add_all", {})]),
+        (
+            "listed",
+            '[{"name": "add", "arguments": {}, "id": "x1"}, {"name": "add", "arguments": {}}]',
+            "",
+            [("add", {})] * 2,
+        ),
         ("bare", '{"name": "add", "parameters": {"a": [1]}}', "", [("add", {"a": [1]})]),
         ("special", '<|im_start|>add[ARGS]{"a": 1}', "", [("add", {"a": 1})]),
     ],
@@ -59,6 +68,8 @@ def test_calls_are_read_as_the_template_writes_them(tmp_path, style, text, spoke
         TAGGED % ("add", '{"a": }'),
         TAGGED % ("add", "{}") + TAGGED % ("sum", "{}"),
         "a <think> b ",
+        QUOTED,
+        '<think>{"name": "add", "arguments": {}</think>',
     ],
 )
 def test_what_is_no_call_stays_text(tmp_path, text):
@@ -82,6 +93,15 @@ def test_tools_calls_and_switches_stay_text(tmp_path):
     options = {"tools": [{"name": "f", "description": FORGERY}], "template_options": {"mood": FORGERY}}
     text = encoded(tmp_path, template, [call], **options)
     assert (text.count("<|im_end|>"), text.count("“<|im_end|>”")) == (4, 1)
+
+
+def test_a_round_of_the_manuals_loop(tmp_path):
+    template = "{% for m in messages %}{{ 'tool_calls' in m }} {{ m.content }};{% endfor %}"
+    messages = [
+        {"role": "assistant", "content": "a", "tool_calls": []},
+        {"role": "tool", "content": [{"b": 1}]},
+    ]
+    assert encoded(tmp_path, template, messages) == 'False a;False [{"b": 1}];'
 
 
 def test_a_switch(tmp_path):

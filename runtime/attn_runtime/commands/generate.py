@@ -14,6 +14,7 @@ from attn_runtime.errors import AttnError, first_line
 
 if TYPE_CHECKING:
     from attn_runtime.model import Model
+    from attn_runtime.tasks.generation.completion import Completion
 
 _SETTINGS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "checkpoint_sampling"),
@@ -49,9 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _parsed(flag: str, text: str | None) -> Any:
     try:
-        return None if text is None else json.loads(text)
+        if text is not None and not isinstance(value := json.loads(text), (dict, list)):
+            raise ValueError("it is neither an object nor a list")
+        return None if text is None else value
     except (ValueError, RecursionError) as error:
-        raise AttnError(f"{flag} is not JSON ({first_line(error)}). Correct it.") from None
+        raise AttnError(
+            f"{flag} is not the JSON that was expected ({first_line(error)}). Correct it."
+        ) from None
 
 
 def run(model: Model, arguments: argparse.Namespace) -> None:
@@ -73,18 +78,30 @@ def run(model: Model, arguments: argparse.Namespace) -> None:
         continue_final_message=arguments.reply_start is not None,
         **{name: getattr(arguments, name) for name in _SETTINGS},
     )
-    if arguments.json:
-        start, written = time.perf_counter(), "".join(completion)
-        record = {
-            "text": written,
-            "reason": completion.reason,
-            "prompt_tokens": completion.prompt_tokens,
-            "tokens": completion.tokens,
-            "tool_calls": completion.tool_calls,
-            "seconds": time.perf_counter() - start,
-        }
-        print(json.dumps(record))
-        return
+    (_print_record if arguments.json else _print_text)(completion)
+    if schema is not None and completion.reason != "stop":
+        raise AttnError("the JSON was cut short. Allow more tokens, or bound it with maxLength and maxItems.")
+    if completion.reason == "context" and not arguments.json:
+        print(
+            f"Note: the text ends here because the context of {model.signature.lengths[-1]} tokens is full.",
+            file=console.terminal(),
+        )
+
+
+def _print_record(completion: Completion) -> None:
+    start, written = time.perf_counter(), "".join(completion)
+    record = {
+        "text": written,
+        "reason": completion.reason,
+        "prompt_tokens": completion.prompt_tokens,
+        "tokens": completion.tokens,
+        "tool_calls": completion.tool_calls,
+        "seconds": time.perf_counter() - start,
+    }
+    print(json.dumps(record))
+
+
+def _print_text(completion: Completion) -> None:
     try:
         for piece in completion:
             sys.stdout.write(piece)
@@ -93,10 +110,3 @@ def run(model: Model, arguments: argparse.Namespace) -> None:
         print()
     for call in completion.tool_calls:
         print(json.dumps(call["function"]))
-    if schema is not None and completion.reason != "stop":
-        raise AttnError("the JSON was cut short. Allow more tokens, or bound it with maxLength and maxItems.")
-    if completion.reason == "context":
-        print(
-            f"Note: the text ends here because the context of {model.signature.lengths[-1]} tokens is full.",
-            file=console.terminal(),
-        )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from attn_runtime.bundle.generation import Prompts
@@ -45,13 +47,26 @@ def _text_of(content: Any, label: str) -> str:
     return str(content)
 
 
+def _in_plain_form(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates ask whether a message has the key `tool_calls`, and not whether it has calls."""
+    message = {key: value for key, value in given.items() if value or key != "tool_calls"}
+    content = message.get("content")
+    if "tool_calls" in message and content is None:
+        message["content"] = ""
+    elif message.get("role") == "tool" and "content" in message and not isinstance(content, str):
+        parts = content if isinstance(content, list) else []
+        if not parts or not all(isinstance(one, Mapping) and one.get("type") == "text" for one in parts):
+            with suppress(TypeError, ValueError):  # which the check of its content then explains
+                message["content"] = json.dumps(content, ensure_ascii=False)
+    return message
+
+
 def _checked(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, (list, tuple)) or not messages:
         raise AttnError(f"the prompt is {messages!r:.60}; expected a string, or messages such as {_EXAMPLE}.")
     checked = []
     for number, message in enumerate(messages, 1):
-        if isinstance(message, Mapping) and message.get("tool_calls") and message.get("content") is None:
-            message = {**message, "content": ""}
+        message = _in_plain_form(message) if isinstance(message, Mapping) else message
         if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
             raise AttnError(
                 f"message {number} is {message!r:.60}; expected a role and a content, as in {_EXAMPLE}."

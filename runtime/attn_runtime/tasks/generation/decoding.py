@@ -46,12 +46,16 @@ class Decoding:
 
     def tokens_after(self, prompt: Sequence[int]) -> Generator[int, None, None]:
         """Until the context is full."""
-        context = self._prefixes.take(prompt)
+        # A kept cache was rounded in other steps, which int8 can turn into another token. A seed must repeat.
+        context = self._prefixes.new() if self._sampler.is_seeded else self._prefixes.take(prompt)
         stream, drafter = context.stream, Drafter(prompt) if self._drafts else None
         self.cached_tokens, limit = stream.position, stream.limit or 0
         self._sampler.note(prompt)
         try:
-            rows = _logits(context, prompt[stream.position :], every=False)
+            if context.prompt is None or stream.position < len(prompt):
+                context.prompt = None
+                context.prompt = prompt, _logits(context, prompt[stream.position :], every=False)
+            rows = context.prompt[1]
             draft: list[int] = []
             while True:
                 for accepted, logits in enumerate(rows):

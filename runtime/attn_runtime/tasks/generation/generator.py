@@ -51,10 +51,13 @@ class TextGenerator:
         drafts: bool,
     ) -> Completion:
         require_whole("max_tokens", max_tokens, 0)
-        if schema is not None and (stop or options.tools):
-            raise AttnError(
-                f"got a schema and {'stop' if stop else 'tools'}, which would break its JSON. Give one."
-            )
+        rivals = {
+            "stop": stop,
+            "tools": options.tools,
+            "a message to continue": options.continue_final_message,
+        }
+        for name in (name for name, value in rivals.items() if value and schema is not None):
+            raise AttnError(f"got a schema and {name}, which would break its JSON. Give one of the two.")
         ids, turn_ends, calls = self.encode(prompt, options)
         stops = Stops.of(stop, (*self._task.stop_tokens, *turn_ends), self._size)
         if not ids:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from attn_runtime.arrays import Array
 from attn_runtime.errors import AttnError
 from attn_runtime.streams.stream import Stream
 
@@ -19,9 +20,11 @@ class Context:
 
     stream: Stream
     ids: list[int]
+    prompt: tuple[Sequence[int], Array] | None = None  # the last one that it read, and the logits after it
 
     def shared_with(self, prompt: Sequence[int]) -> int:
-        most = min(self.stream.position, len(prompt) - 1)  # the last token is read for its logits
+        is_repeat = self.prompt is not None and self.prompt[0] == prompt
+        most = min(self.stream.position, len(prompt) if is_repeat else len(prompt) - 1)  # for its logits
         return next((at for at in range(most) if self.ids[at] != prompt[at]), most)
 
 
@@ -47,13 +50,16 @@ class Prefixes:
                 continue
             if found := self._cut(context, context.shared_with(prompt)):
                 return found
+        return self.new()
+
+    def new(self) -> Context:
         return Context(self._open_stream(), [])
 
     def _cut(self, context: Context, shared: int) -> Context | None:
         """A text that mostly differs, such as another talk with the same system prompt, keeps its cache."""
         surplus = context.stream.position - shared
         if surplus > shared:
-            own = Context(context.stream.copy(), list(context.ids))
+            own = Context(context.stream.copy(), list(context.ids), context.prompt)
             self.give_back(context)
             context = own
         with suppress(AttnError):  # a sliding window has dropped what it would go back to

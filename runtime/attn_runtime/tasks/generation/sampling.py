@@ -60,6 +60,7 @@ class Sampler:
         if temperature is None:
             temperature = 0 if top_k is None and top_p is None and min_p is None else 1
         self._temperature, self._top_k, self._top_p = min(float(temperature), _HOTTEST), top_k, top_p or 1
+        self.is_seeded = seed is not None
         self._random = np.random.default_rng(seed)
         self._min_p, self._penalty, self._seen = min_p or 0, np.float32(penalty), np.zeros(0, int)
 

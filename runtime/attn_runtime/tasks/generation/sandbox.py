@@ -41,7 +41,9 @@ class _GenerationTag(Extension):
 
 
 def _refuse(message: Any) -> NoReturn:
-    raise AttnError(f"the chat template refuses these messages: {first_line(ValueError(message))}.")
+    raise AttnError(
+        f"the chat template refuses these messages: {first_line(ValueError(message)).rstrip('!')}."
+    )
 
 
 def _as_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

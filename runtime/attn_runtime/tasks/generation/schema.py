@@ -14,6 +14,7 @@ from attn_runtime.tasks.tokenizer import Tokenizer
 # A small model that may write any white space often writes nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _CHOICES = {"anyOf", "oneOf", "$ref"}
+_KINDS = {*_CHOICES, "allOf", "const", "enum", "items", "properties", "type"}
 
 
 def _closed(schema: Any) -> Any:
@@ -35,7 +36,11 @@ def _closed(schema: Any) -> Any:
         if isinstance(own[key], Mapping) and (key == "properties" or "allOf" not in str(schema)):
             own[key] = {name: _closed(one) for name, one in own[key].items()}
     names = own.get("properties")
-    if names and not is_combined and all(name in names for name in own.get("required", ())):
+    if (
+        isinstance(names, Mapping)
+        and not is_combined
+        and all(name in names for name in own.get("required", ()))
+    ):
         own.setdefault("additionalProperties", False)
     return own
 
@@ -77,6 +82,11 @@ class Vocabulary:
     def constraint(self, schema: Any, stop_tokens: Collection[int]) -> Constraint:
         if not isinstance(schema, Mapping):
             raise AttnError(f'schema is {schema!r:.60}; expected a dict, such as {{"type": "object"}}.')
+        if schema and _KINDS.isdisjoint(schema):  # it would allow any JSON
+            raise AttnError(
+                f"the schema has the keys {list(schema)!r:.80}; expected a JSON Schema, such as "
+                '{"type": "object", "properties": {...}}, with no wrapper around it.'
+            )
         try:
             grammar = self._matcher.grammar_from_json_schema(_closed(schema), overrides=_LAYOUT)  # type: ignore[arg-type]
             matcher = self._matcher(self._tokens, grammar, log_level=0)

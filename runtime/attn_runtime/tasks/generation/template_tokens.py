@@ -122,7 +122,7 @@ def reply_ends(render: Render, given: Variables, controls: list[str]) -> list[st
 
 
 def call_format(render: Render, given: Variables, controls: list[str]) -> list[list[str]]:
-    """What a reply has before a tool's name, and between that and the arguments, split at control tokens."""
+    """What a reply has before a tool's name, after that, and after the arguments, split at control tokens."""
     name, arguments = f"f{_REPLY}", {f"a{_REPLY}": 1}
     call = {"type": "function", "id": _REPLY[:9], "function": {"name": name, "arguments": arguments}}
     spoken, called = (
@@ -133,10 +133,13 @@ def call_format(render: Render, given: Variables, controls: list[str]) -> list[l
         for reply in ({"content": _REPLY}, {"content": "", "tool_calls": [call]})
     )
     start = next((at for at, pair in enumerate(zip(spoken, called)) if pair[0] != pair[1]), 0)
-    found = re.match(rf'(.*?){name}(.*?)\{{\s*"a{_REPLY}"', called[start:], re.DOTALL)
+    found = re.match(rf'(.*?){name}(.*?)\{{\s*"a{_REPLY}"\s*:\s*1\s*\}}(.*)', called[start:], re.DOTALL)
     if not found or _REPLY[:9] in found[1] + found[2]:
         raise AttnError(
             "this model's chat template does not write a call as a tool's name and then its arguments in "
             "JSON, so calls cannot be read. Describe the tools in a message, and give a schema."
         )
-    return [_split(one, controls) for one in found.groups()]
+    opening, between, closing = (_split(one, controls) for one in found.groups())
+    ends = reply_ends(render, given, controls)
+    end = next((at for at in range(1, len(closing), 2) if closing[at] in ends), len(closing))
+    return [opening, between, closing[:end]]

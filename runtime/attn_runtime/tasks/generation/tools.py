@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from attn_runtime.errors import AttnError
 
+_ID = re.compile(r',\s*"id"\s*:\s*"\w*"')  # some models make one up for each call, and may leave it out
 _EXAMPLE = '{"type": "function", "function": {"name": ..., "description": ..., "parameters": {...}}}'
 
 
@@ -37,13 +39,15 @@ def _loose(text: str) -> str:
 
 
 class CallFormat:
-    """A call is `opening`, a tool's name, `between`, and the arguments as a JSON object."""
+    """A call is `opening`, a tool's name, `between`, the arguments as a JSON object, and `closing`."""
 
-    def __init__(self, names: Sequence[str], opening: str, between: str) -> None:
+    def __init__(self, names: Sequence[str], opening: str, between: str, closing: str) -> None:
         name = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         self._starts = [_squeezed(opening + one + between) for one in names]
         self._start = re.compile(rf"\s*{_loose(opening)}\s*(?:{name})\s*{_loose(between)}")
         self._call = re.compile(rf"({name})\s*{_loose(between)}\s*(?={{)")
+        self._closing = _squeezed(_ID.sub("", closing))
+        self._words = set(re.findall(r"\w+", opening + self._closing))
 
     def settled(self, text: str) -> int:
         """How much of a text is sure to come before any call."""
@@ -56,13 +60,22 @@ class CallFormat:
         return len(text)
 
     def split(self, text: str) -> tuple[str, list[dict[str, Any]]]:
-        """The text before the calls, and the calls. If one is malformed or cut short, all is text."""
-        if start := self._start.search(text):
-            calls, at = [], start.start()
+        """The text before the calls, and the calls. They end a reply: one before prose is only quoted."""
+        for start in self._start.finditer(text):
             with suppress(ValueError, RecursionError):
-                while found := self._call.search(text, at):
-                    arguments, at = json.JSONDecoder().raw_decode(text, found.end())
-                    calls.append({"type": "function", "function": {"name": found[1], "arguments": arguments}})
-                if calls and "{" not in text[at:]:  # that would be a call of a tool that does not exist
-                    return text[: start.start()], calls
+                return text[: start.start()], self._calls(text[start.start() :])
         return text, []
+
+    def _calls(self, text: str) -> list[dict[str, Any]]:
+        """Raises ValueError unless the text is whole calls and nothing else."""
+        calls, at = [], 0
+        while found := self._call.search(text, at):
+            if not self._words.issuperset(re.findall(r"\w+", _ID.sub("", text[at : found.start()]))):
+                raise ValueError
+            arguments, at = json.JSONDecoder().raw_decode(text, found.end())
+            function = {"name": found[1], "arguments": arguments}
+            # Mistral's template wants nine letters and digits.
+            calls.append({"id": secrets.token_hex(5)[:9], "type": "function", "function": function})
+        if _squeezed(_ID.sub("", text[at:])) != self._closing:
+            raise ValueError
+        return calls
