@@ -32,7 +32,11 @@ def naming_the_layer(format: str, survey: Survey, plan: Plan | IntegerPlan) -> I
     except LayerError:
         raise
     except AttnError as error:
-        if isinstance(plan, IntegerPlan) or (cause := _failure(format, survey, plan)) is None:
+        if (
+            isinstance(plan, IntegerPlan) or survey.original.signature.only_streams
+        ):  # which has no whole graph
+            raise
+        if (cause := _failure(format, survey, plan)) is None:
             raise
         raise AttnError(
             f"{_culprit(format, survey, plan)} cannot be exported as {format}: {cause.rstrip('. ')}. "

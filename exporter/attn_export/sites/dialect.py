@@ -116,6 +116,10 @@ class Dialect:
             tf.reshape(one, [batch, -1]) for one in last
         ]
 
+    def select_tokens(self, x: Tensor, places: Tensor, axis: int) -> Tensor:
+        """Every later product reads only these."""
+        return tf.gather(x, places, axis=axis)
+
     def constant(self, site: str, values: Array) -> Tensor:
         return tf.constant(values)
 

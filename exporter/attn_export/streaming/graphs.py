@@ -182,7 +182,7 @@ def _stepped(step: Step, operation: Any, values: list[Value]) -> list[Value]:
         ]
     chunk = values[0]
     if BEFORE_LOGITS in operation.name and isinstance(chunk, Chunk):
-        return [replace(chunk, tensor=tf.gather(chunk.tensor, step.wanted, axis=chunk.axis))]
+        return [replace(chunk, tensor=step.dialect.select_tokens(chunk.tensor, step.wanted, chunk.axis))]
     if operation.type not in RULES:
         raise CannotStream(f"it uses {operation.type}, for which there is no step")
     clock, values = _in_time(step, values)

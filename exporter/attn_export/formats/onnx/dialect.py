@@ -24,11 +24,17 @@ class OnnxDialect(StandInDialect):
     native = frozenset(("Acos", "Asin", "Atan", "AvgPool3D", "Erf", "MaxPool3D", "Softplus", "Tan"))
     native |= {"Pack", "Pad", "PadV2", "Slice", "StridedSlice", "Transpose"}
 
+    _selections = 0  # between two, a graph has one free number of tokens
+
+    def select_tokens(self, x: Tensor, places: Tensor, axis: int) -> Tensor:
+        self._selections += 1
+        return super().select_tokens(x, places, axis)
+
     def with_shape(self, x: Tensor, shape: Any) -> Tensor:
         return tf.ensure_shape(x, shape)  # tf2onnx drops this, where a reshape would cost time
 
     def multiply(self, x: Tensor, projection: Projection) -> Tensor:
-        weights = projection.weights
+        weights, selection = projection.weights, self._selections
 
         def emit(graph: Graph, source: Value) -> Value:
             if weights.scales is None:
@@ -39,7 +45,7 @@ class OnnxDialect(StandInDialect):
             elif weights.bits == 4:
                 y = _int4_product(graph, source, projection)
             else:
-                return _int8_product(graph, source, x.shape, projection)
+                return _int8_product(graph, source, x.shape, projection, selection)
             return graph.node("Add", y, graph.constant(projection.bias)) if projection.bias.any() else y
 
         return self.stand_in(emit, [x], [*x.shape[:-1], weights.values.shape[1]])
@@ -122,7 +128,9 @@ class OnnxDialect(StandInDialect):
         return self.stand_in(lambda graph, source: graph.node(kind, source), [x], x.shape)
 
 
-def _int8_product(graph: Graph, x: Value, shape: Sequence[int | None], projection: Projection) -> Value:
+def _int8_product(
+    graph: Graph, x: Value, shape: Sequence[int | None], projection: Projection, selection: int
+) -> Value:
     kernel, scales, kernel_zero = int8_weights(graph, projection.weights)
     kind, bias = (
         "com.microsoft.MatMulIntegerToFloat",
@@ -131,21 +139,21 @@ def _int8_product(graph: Graph, x: Value, shape: Sequence[int | None], projectio
     if projection.one_scale or all(size == 1 for size in shape[:-1]):
         values, step, zero = graph.multiple(3, "DynamicQuantizeLinear", x)
         return graph.node(kind, values, kernel, step, scales, zero, kernel_zero, *filter(None, [bias]))
-    values, step, zero = _quantize_tokens(graph, x, shape)
+    values, step, zero = _quantize_tokens(graph, x, shape, selection)
     # With a scale for each token, the kernel would multiply its own bias by that scale too.
     y = graph.node(kind, values, kernel, step, scales, zero, kernel_zero)
     return graph.node("Add", y, bias) if bias else y
 
 
-def _quantize_tokens(graph: Graph, x: Value, shape: Sequence[int | None]) -> list[Value]:
+def _quantize_tokens(graph: Graph, x: Value, shape: Sequence[int | None], selection: int) -> list[Value]:
     """uint8 values, a scale per token and the zero point. DynamicQuantizeLinear would couple all tokens."""
     peak = graph.node("ReduceMax", graph.node("Abs", x), axes=[-1])
     # A token of zeros gets arbitrary integers, and its product is multiplied by its step of 0.
     step = graph.node("Mul", peak, graph.constant(np.float32(1 / 127)))
     steps, zero = graph.reshape(step, [-1]), graph.constant(np.uint8(128))
     sizes = [size or 0 for size in shape[:-1]]
-    # A graph has one free number of tokens, so the first product counts them for all of its shape.
-    counted = graph.graph.meta.setdefault(f"steps {sizes}", steps)
+    # The first product counts the free number of tokens for all of its shape.
+    counted = graph.graph.meta.setdefault(f"steps {sizes} {selection}", steps)
     count = graph.constant([math.prod(sizes)]) if all(sizes) else graph.node("Shape", counted)
     zeros = graph.node("Expand", zero, count)
     if len(shape) == 3 and shape[0] == 1:
