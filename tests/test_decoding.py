@@ -134,6 +134,7 @@ def test_greedy_text_is_the_same_whatever_is_drafted(model, monkeypatch, steps, 
     assert len(steps) - 1 == pytest.approx(len(expected) / (right + 1), abs=1.5)
 
 
+@pytest.mark.slow
 def test_sampling_keeps_its_distribution(model, monkeypatch):
     """The draft is always the likeliest token, which a wrong rule of acceptance would favour."""
     first, second = afresh(model, CATS, max_tokens=2)
@@ -188,6 +189,7 @@ def test_the_checkpoints_own_sampling(model):
     assert own == written(model, CATS, temperature=2, top_k=30, seed=1).tokens != written(model, CATS).tokens
 
 
+@pytest.mark.slow
 def test_the_command(bundles, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps({"enum": [[1, 2]]}))
     words = "generate", bundles("llama"), "a", "--schema", tmp_path / "schema.json"

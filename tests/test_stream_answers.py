@@ -102,6 +102,7 @@ def test_what_a_strided_stream_refuses_loses_nothing(spotter):
     assert_equal(model, last, {"each": original(x)["each"][:, -1:], "word": original(x)["word"]})
 
 
+@pytest.mark.slow
 def test_interrupts_inside_hops(spotter, tmp_path):
     (original, model), x = spotter, np.concatenate([readings(100, seed) for seed in range(3)])
     np.savez(tmp_path / "expected.npz", x=x, y=original(x)["each"])

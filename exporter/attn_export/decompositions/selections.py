@@ -1,7 +1,7 @@
 """Steps that only pick or arrange values.
 
 XNNPACK has neither `stack` nor the `where`s around a masked softmax, and each cuts its graph. TFLite has no
-`ensure_shape` at all.
+`ensure_shape` at all, and tf2onnx spoils a `roll` whose shift is a list.
 """
 
 from typing import Any
@@ -65,4 +65,15 @@ def _stated_shape(operation: Any) -> Tensor:
     return tf.reshape(x, shape) if adds_information else tf.identity(x)
 
 
-DECOMPOSITIONS = {"EnsureShape": _stated_shape, "Pack": _stack, "SelectV2": _selection}
+def _roll(operation: Any) -> Tensor | None:
+    x, shifts, axes = operation.inputs[0], *map(static_value, operation.inputs[1:])
+    if shifts is None or axes is None or not x.shape.is_fully_defined():
+        return None
+    for shift, axis in zip(np.ravel(shifts).tolist(), np.ravel(axes).tolist(), strict=True):
+        if cut := -shift % x.shape[axis]:
+            before = (slice(None),) * (axis % len(x.shape))
+            x = tf.concat([x[(*before, slice(cut, None))], x[(*before, slice(cut))]], axis)
+    return tf.identity(x)
+
+
+DECOMPOSITIONS = {"EnsureShape": _stated_shape, "Pack": _stack, "Roll": _roll, "SelectV2": _selection}

@@ -134,13 +134,6 @@ def _gather(operation: Any, table: Any, ids: Any, axis: Any = 0) -> Node:
     return ops.concat([ops.part(as_node(table), int(axis), _span(run)) for run in runs], int(axis))
 
 
-def _roll(operation: Any, x: Node, shifts: Any, axes: Any) -> Node:
-    for shift, axis in zip(np.ravel(known(shifts)), np.ravel(axes), strict=True):
-        cut, size = -int(shift) % x.shape[axis], x.shape[axis]
-        x = ops.concat([ops.part(x, axis, span) for span in (range(cut, size), range(cut)) if span], axis)
-    return x
-
-
 def _split(operation: Any, x: Node, axis: Any) -> list[Node]:
     sizes = [1 if operation.type == "Unpack" else one.shape[int(axis)] for one in operation.outputs]
     return [ops.part(x, int(axis), range(*edges)) for edges in pairwise(accumulate(sizes, initial=0))]
@@ -188,7 +181,6 @@ _NODE_FIRST: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Slice", "StridedSlice"), _slice),
     "SplitV": lambda op, x, sizes, axis: _split(op, x, axis),
     "Unpack": lambda op, x: _split(op, x, op.get_attr("axis")),
-    "Roll": _roll,
     "Tile": _tile,
     "BroadcastTo": _broadcast,
     **dict.fromkeys(("Pad", "PadV2"), _pad),

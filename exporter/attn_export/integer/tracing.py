@@ -42,7 +42,7 @@ Curves = dict[Node, Array]  # a tensor as a function of single values of other n
 class _Dialect(Dialect):
     """Leaves attention and norms whole, as custom calls."""
 
-    native = frozenset(DECOMPOSITIONS) - {"BiasAdd", "ExtractImagePatches"}
+    native = frozenset(DECOMPOSITIONS) - {"BiasAdd", "ExtractImagePatches", "Roll"}
 
     def __init__(self) -> None:
         self.makers: list[Callable[..., Node]] = []
