@@ -145,3 +145,10 @@ def test_one_process_serves_every_turn_and_is_replaced_if_it_fails(tmp_path, mon
     process = turn()
     del chat._render
     assert process.poll() is not None
+
+
+def test_chat_needs_no_writable_disk(tmp_path, monkeypatch):
+    settings, tokenizer = parts_of(tmp_path, template=CHATML)
+    expected = Chat(settings, tokenizer).encode([user("a")], ChatOptions())
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    assert Chat(settings, tokenizer).encode([user("a")], ChatOptions()) == expected

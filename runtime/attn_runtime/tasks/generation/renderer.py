@@ -6,13 +6,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import weakref
 from importlib.util import find_spec
 from typing import Any
 
 from attn_runtime.arrays import MAX_LINE_CHARACTERS
 from attn_runtime.device import child
+from attn_runtime.device.files import anonymous_file
 from attn_runtime.device.locks import SafeLock
 from attn_runtime.errors import AttnError, first_line
 
@@ -32,7 +32,7 @@ def _end(process: subprocess.Popen[bytes], log: Any, owner: int) -> None:
 
 class _Process:
     def __init__(self) -> None:
-        self._log, self._owner = tempfile.TemporaryFile(), os.getpid()  # noqa: SIM115
+        self._log, self._owner = anonymous_file("attn-template"), os.getpid()
         words, pipe = [sys.executable, "-c", _START, *sys.path], subprocess.PIPE
         # In a session of its own, so that Ctrl-C does not reach it.
         self._process = subprocess.Popen(
