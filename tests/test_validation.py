@@ -226,6 +226,8 @@ def test_a_folder_for_each_class(score_of, tmp_path):
         ({"X": X, "Y": np.zeros(300)}, "expected the labels as `y`"),
         ((X, ["cat"] * 300), "'cat'.*--labels"),
         ((X, {"other": np.zeros(300)}), r"outputs \['out'\]"),
+        ((X, {}), r"outputs \['out'\]"),
+        ((list(X), {}), r"outputs \['out'\]"),
     ],
 )
 def test_labels_that_do_not_fit(score_of, data, phrase):

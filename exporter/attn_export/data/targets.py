@@ -41,8 +41,8 @@ class Positional(dict[str, Any]):
 def by_piece(targets: Any, count: int) -> Iterator[Any]:
     """The targets of a batch, for each of its pieces."""
     if isinstance(targets, Mapping):
-        columns = (by_piece(one, count) for one in targets.values())
-        return (dict(zip(targets, row, strict=True)) for row in zip(*columns, strict=True))
+        columns = {name: by_piece(one, count) for name, one in targets.items()}
+        return ({name: next(column) for name, column in columns.items()} for _ in range(count))
     if hasattr(targets, "shape"):
         targets = np.atleast_1d(targets)
     found = len(targets) if isinstance(targets, list | tuple | range | np.ndarray) else 1
