@@ -27,13 +27,8 @@ class Comparison:
     def __init__(
         self, model: Model, original: Original, data: Data, column: str | None, notes: list[str]
     ) -> None:
-        self._model, self._original, self._data, self._column, self._notes = (
-            model,
-            original,
-            data,
-            column,
-            notes,
-        )
+        self._model, self._original, self._data = model, original, data
+        self._column, self._notes = column, notes
         self._scorer: Scorer | None = None
 
     def pairs(self, progress: Progress) -> Iterator[tuple[Case, Arrays]]:

@@ -49,10 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _parsed(flag: str, text: str | None) -> Any:
+    if text is None:
+        return None
     try:
-        if text is not None and not isinstance(value := json.loads(text), (dict, list)):
+        if not isinstance(value := json.loads(text), (dict, list)):
             raise ValueError("it is neither an object nor a list")
-        return None if text is None else value
+        return value
     except (ValueError, RecursionError) as error:
         raise AttnError(
             f"{flag} is not the JSON that was expected ({first_line(error)}). Correct it."

@@ -32,11 +32,15 @@ class Encoded(NamedTuple):
     calls: CallFormat | None = None
 
 
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text"
+
+
 def _text_of(content: Any, label: str) -> str:
     """A list of parts is their texts, one after another."""
     if isinstance(content, (list, tuple)):
         for part in content:
-            if not (isinstance(part, Mapping) and part.get("type") == "text"):
+            if not _is_text_part(part):
                 raise AttnError(
                     f'{label} has the part {part!r:.60}; expected {{"type": "text", "text": ...}}, as this '
                     "model reads only text."
@@ -55,7 +59,7 @@ def _in_plain_form(given: Mapping[str, Any]) -> dict[str, Any]:
         message["content"] = ""
     elif message.get("role") == "tool" and "content" in message and not isinstance(content, str):
         parts = content if isinstance(content, list) else []
-        if not parts or not all(isinstance(one, Mapping) and one.get("type") == "text" for one in parts):
+        if not parts or not all(map(_is_text_part, parts)):
             with suppress(TypeError, ValueError):  # which the check of its content then explains
                 message["content"] = json.dumps(content, ensure_ascii=False)
     return message

@@ -22,11 +22,8 @@ class TextGenerator:
     """`Model.generate` explains the arguments."""
 
     def __init__(self, runner: Runner, task: Generation, tokenizer: Tokenizer) -> None:
-        self._task, self._tokenizer, self._most_drafts = (
-            task,
-            tokenizer,
-            runner.step_runner().outputs_at_once - 1,
-        )
+        self._task, self._tokenizer = task, tokenizer
+        self._most_drafts = runner.step_runner().outputs_at_once - 1
         self._context, self._size = runner.signature.lengths[-1], runner.signature.inputs[0].limit or 0
         self._prefixes = Prefixes(runner.stream, self._context)
 
@@ -56,8 +53,8 @@ class TextGenerator:
             "tools": options.tools,
             "a message to continue": options.continue_final_message,
         }
-        for name in (name for name, value in rivals.items() if value and schema is not None):
-            raise AttnError(f"got a schema and {name}, which would break its JSON. Give one of the two.")
+        if schema is not None and (given := [name for name, value in rivals.items() if value]):
+            raise AttnError(f"got a schema and {given[0]}, which would break its JSON. Give one of the two.")
         ids, turn_ends, calls = self.encode(prompt, options)
         stops = Stops.of(stop, (*self._task.stop_tokens, *turn_ends), self._size)
         if not ids:

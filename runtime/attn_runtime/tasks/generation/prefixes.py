@@ -41,13 +41,15 @@ class Prefixes:
 
     def take(self, prompt: Sequence[int]) -> Context:
         """With as much of the prompt's start as any has."""
-        for context in sorted(self._kept, key=lambda one: -one.shared_with(prompt)):
-            if context.shared_with(prompt) < MIN_SHARED:
+        shared = {one: one.shared_with(prompt) for one in self._kept.copy()}
+        for context in sorted(shared, key=lambda one: -shared[one]):
+            if shared[context] < MIN_SHARED:
                 break
             try:
                 self._kept.remove(context)
             except ValueError:  # another thread was quicker
                 continue
+            # Counted again, as another thread may have used it and given it back in between.
             if found := self._cut(context, context.shared_with(prompt)):
                 return found
         return self.new()

@@ -125,10 +125,11 @@ def _reply(
             "got tools, and this model's chat template ignores them. Export a checkpoint tuned for tools."
         )
     pieces = pieces_of(text, lambda own: render(own, not continues), source, given, controls)
+    ends = reply_ends(render, given, controls)
     return {
         "pieces": _up_to_the_mark(pieces, content) if continues else pieces,
-        "ends": reply_ends(render, given, controls),
-        "call": given["tools"] and call_format(render, given, controls),
+        "ends": ends,
+        "call": given["tools"] and call_format(render, given, controls, ends),
     }
 
 

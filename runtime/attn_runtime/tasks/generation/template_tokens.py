@@ -121,7 +121,7 @@ def reply_ends(render: Render, given: Variables, controls: list[str]) -> list[st
     return ends
 
 
-def call_format(render: Render, given: Variables, controls: list[str]) -> list[list[str]]:
+def call_format(render: Render, given: Variables, controls: list[str], ends: list[str]) -> list[list[str]]:
     """What a reply has before a tool's name, after that, and after the arguments, split at control tokens."""
     name, arguments = f"f{_REPLY}", {f"a{_REPLY}": 1}
     call = {"type": "function", "id": _REPLY[:9], "function": {"name": name, "arguments": arguments}}
@@ -140,6 +140,5 @@ def call_format(render: Render, given: Variables, controls: list[str]) -> list[l
             "JSON, so calls cannot be read. Describe the tools in a message, and give a schema."
         )
     opening, between, closing = (_split(one, controls) for one in found.groups())
-    ends = reply_ends(render, given, controls)
     end = next((at for at in range(1, len(closing), 2) if closing[at] in ends), len(closing))
     return [opening, between, closing[:end]]
