@@ -183,7 +183,7 @@ def test_error_feedback_pays_on_correlated_inputs():
     x = (normal(2000, 8) @ normal(8, 64, seed=2) + 0.1 * normal(2000, 64, seed=3)).astype(np.float32)
     kernel = normal(64, 32, seed=4)
     scales = rounding.column_scales(kernel, 8)
-    with_feedback = rounding.round_with_feedback(kernel, scales, x.T @ x, 8)
+    with_feedback = rounding.round_with_feedback(kernel, scales, rounding.Feedback.of(x.T @ x), 8)
     plain = rounding.round_nearest(kernel, scales, 8)
     assert snr(x @ kernel, x @ (with_feedback * scales)) > snr(x @ kernel, x @ (plain * scales)) + 6
 

@@ -17,6 +17,8 @@ from attn_export.options import (
 )
 from attn_export.progress import Progress
 from attn_export.sources.hub import registry
+from attn_export.sources.hub.architecture import Decoder
+from attn_export.sources.hub.capacity import require_room
 from attn_export.sources.names import kind_of
 from attn_runtime.errors import AttnError
 
@@ -82,7 +84,9 @@ def export(
     reporter.say("Reading the source")
     if kind in ("folder", "hub"):
         with registry.opened(str(source)) as checkpoint:
-            registry.describe(checkpoint, is_whole=chosen.layer is None)  # so that a refusal is quick
+            model = registry.describe(checkpoint, is_whole=chosen.layer is None)  # so that a refusal is quick
+            if isinstance(model, Decoder) and chosen.layer is None:
+                require_room(checkpoint, model, chosen)
     from attn_export import pipeline  # imports TensorFlow, which takes seconds
 
     return pipeline.run(source, chosen, data, labelled, reporter)

@@ -1,6 +1,5 @@
 """The export, from source to published bundle. Each stage takes frozen values and returns one."""
 
-import gc
 from contextlib import closing
 from dataclasses import replace
 from tempfile import TemporaryFile
@@ -24,6 +23,7 @@ from attn_export.planning.calibration import calibrate
 from attn_export.planning.planner import draft_plan, recipes_for
 from attn_export.planning.recipe import Recipe
 from attn_export.progress import Progress
+from attn_export.quantize.spill import spilling
 from attn_export.sites.survey import take_survey
 from attn_export.sources.loader import open_source
 from attn_export.streaming.entries import with_stream
@@ -33,11 +33,16 @@ from attn_export.validation.spool import Validation
 def run(
     source: Any, options: Options, data: Data | None, labelled: Data | None, progress: Progress
 ) -> ExportResult:
-    with preserved(source), closing(open_source(source, options, data)) as original, TemporaryFile() as spool:
+    with (
+        preserved(source),
+        closing(open_source(source, options, data)) as original,
+        spilling(original.weight_count),
+        TemporaryFile() as spool,
+    ):
+        progress.say("Tracing the model")
         survey = take_survey(original)
         if options.stream or original.signature.only_streams:
             survey = with_stream(survey, draft_plan(survey, {}))
-            gc.collect()  # traced graphs are cycles, and these hold a copy of the weights
         origin = origin_of(source, options, original)
         destination = destination_for(options, origin, original)
         validation = (
@@ -45,6 +50,7 @@ def run(
         )
         calibration = calibrate(survey, data, options, progress)
         unrounded = draft_plan(survey, calibration.seen)
+        progress.say("Running the original")
         draft = draft_bundle(options, origin, survey, calibration.split, unrounded)
 
         def build(asked: Recipe) -> Candidate:

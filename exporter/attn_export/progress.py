@@ -20,3 +20,6 @@ class Progress:
         """Announce a step, with a bar on a terminal."""
         self.say(message)
         return tqdm(items, file=terminal(), leave=False, disable=None) if self.is_shown else items
+
+
+QUIET = Progress()

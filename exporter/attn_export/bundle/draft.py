@@ -8,7 +8,7 @@ from pathlib import Path
 from attn_export.bundle.coverage import Coverage
 from attn_export.bundle.provenance import Origin
 from attn_export.bundle.result import ExportResult, ModelResult
-from attn_export.data.cases import cases_of, for_every_graph
+from attn_export.data.cases import cases_of, for_every_graph, with_longest
 from attn_export.data.split import MADE_UP, Split
 from attn_export.firmware.needs import Firmware
 from attn_export.integer.graph import IntegerPlan
@@ -114,5 +114,6 @@ class Draft:
 
 
 def draft_bundle(options: Options, origin: Origin, survey: Survey, split: Split, unrounded: Plan) -> Draft:
-    cases = cases_of(for_every_graph(split.held_out, survey.original.signature), survey.original)
+    original = survey.original
+    cases = cases_of(for_every_graph(with_longest(split.held_out, original), original.signature), original)
     return Draft(options, origin, survey, split, unrounded, tuple(cases))

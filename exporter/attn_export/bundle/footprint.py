@@ -1,6 +1,5 @@
 """A file's size, time and memory, beside those of the same model in float32."""
 
-import math
 from contextlib import ExitStack, suppress
 from statistics import median
 
@@ -30,7 +29,7 @@ def footprints(draft: Draft, one: Candidate, progress: Progress) -> tuple[Footpr
     progress.say("Timing")
     files, weights = (
         [(one.variant, one.content)],
-        4 * sum(math.prod(one.shape) for one in draft.original.root.weights),
+        4 * draft.original.weight_count,
     )
     is_float = one.recipe.precision == FLOAT.precision
     if not is_float and weights <= MAX_FLOAT_BYTES:

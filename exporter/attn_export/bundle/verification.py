@@ -103,7 +103,9 @@ def described(draft: Draft, recipe: Recipe, content: bytes) -> tuple[Variant, Mo
         file=file,
         runtimes=allowed,
         min_snr=recipe.min_snr,
-        memory_bytes=memory_bytes(model, draft.original.tokenizer, is_resized),
+        memory_bytes=memory_bytes(
+            model, draft.original.tokenizer, is_resized, bool(draft.original.longest_sample)
+        ),
         recipe=asdict(recipe),
         sites=model.site_types(),
         quantization=model.integer_interface(),

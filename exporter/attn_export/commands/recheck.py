@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from attn_export.bundle.provenance import recorded_options, recorded_source
+from attn_export.data.cases import answers_to
 from attn_export.data.dataset import Data, open_data, require_table
 from attn_export.options import CustomObjects
 from attn_export.progress import Progress
@@ -50,7 +51,6 @@ def rebuilt(
 ) -> Iterator[Survey]:
     """The bundle's original, proved to be the same by its recorded answers."""
     source = recorded_source(bundle) if source is None else source
-    from attn_export.data.samples import in_batches
     from attn_export.model.patches import preserved
     from attn_export.sites.survey import take_survey
     from attn_export.sources.loader import open_source
@@ -79,7 +79,7 @@ def rebuilt(
                 )
             )
             cases = map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL], strict=True)
-            pairs = ((case, in_batches(survey.original, forward, case.inputs)) for case in cases)
+            pairs = ((case, answers_to(case, survey.original, forward)) for case in cases)
             if compare(signature, bundle.manifest.task, pairs, SAME_ORIGINAL_DB, allowances={}).passed:
                 yield survey
                 return

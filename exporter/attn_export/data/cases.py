@@ -8,10 +8,10 @@ from itertools import cycle, islice
 import keras
 import numpy as np
 
-from attn_export.data.samples import batches_of
-from attn_export.data.synthetic import synthetic_samples
+from attn_export.data.samples import batches_of, in_batches
+from attn_export.data.synthetic import DECODED_TOKENS, synthetic_samples
 from attn_export.model.keras_private import without_input_checks
-from attn_export.model.original import Original
+from attn_export.model.original import Forward, Original
 from attn_export.model.patches import overridden, walk
 from attn_runtime import inputs
 from attn_runtime.arrays import Arrays
@@ -23,7 +23,6 @@ from attn_runtime.verify.parity import GRAPH_SAMPLES, Case
 
 MIN_ROWS = 2  # with fewer, an output that ignores its input could pass
 MANY_GRAPHS = 8
-DECODED_TOKENS = 144  # past the cache's first static size
 JUDGED_VALUES = 8 << 20  # of each output; more would add memory and no certainty
 
 
@@ -33,19 +32,28 @@ def cases_of(samples: Sequence[Arrays], original: Original, values: int = JUDGED
     groups: dict[Lengths, list[Arrays]] = {}
     for sample in samples:
         groups.setdefault(signature.lengths_of(sample), []).append(sample)
-    cases = []
+    cases, each = [], values // len(samples)
+    widths = (spec.shape[-1] for spec in signature.outputs if spec.role is Role.LOGITS)
+    positions = next((_kept(each, width) for width in widths if isinstance(width, int)), None)
     for _, own in sorted(groups.items(), key=lambda item: item[0]):
         answers = [
-            _thinned(expected_of(original, batch), values // len(samples))
-            for batch in batches_of(own, original)
+            _thinned(expected_of(original, batch, positions), each) for batch in batches_of(own, original)
         ]
         cases.append(Case(inputs.concatenate(own), inputs.concatenate(answers)))
     return cases
 
 
-def expected_of(original: Original, batch: Arrays) -> Arrays:
+def answers_to(case: Case, original: Original, forward: Forward) -> Arrays:
+    """Another forward pass's, with logits only where the case has them."""
+    logits = (spec.name for spec in original.signature.outputs if spec.role is Role.LOGITS)
+    return in_batches(
+        original, forward, case.inputs, next((case.expected[one].shape[1] for one in logits), None)
+    )
+
+
+def expected_of(original: Original, batch: Arrays, positions: int | None = None) -> Arrays:
     """The original's outputs and, if a stream gives answers for the sequence so far, those halfway."""
-    outputs, step = original.expected(batch), next(iter(original.stream), None)
+    outputs, step = original.expected(batch, positions), next(iter(original.stream), None)
     if not (step and step.hops and (names := judged_midway(step))):
         return outputs
     fed = [spec.name.removeprefix(f"{STEP}/") for spec in step.inputs]
@@ -87,6 +95,8 @@ def for_every_graph(samples: Sequence[Arrays], signature: Signature) -> list[Arr
     """The samples, and copies cut or repeated so that every graph, and padding itself, is tried."""
     lengths = [signature.lengths_of(sample) for sample in samples]
     counts, donors, added = Counter(map(signature.graph_for, lengths)), cycle(samples), []
+    if signature.only_streams and len(samples) >= MIN_ROWS and not signature.graphs[1:]:
+        return list(samples)  # a stream has no padding
     rows = MIN_ROWS if len(signature.graphs) > MANY_GRAPHS else min(GRAPH_SAMPLES, len(samples))
     for graph in signature.graphs:
         added += [_resized(signature, one, graph) for one in islice(donors, max(rows - counts[graph], 0))]
@@ -104,8 +114,20 @@ def decoder_prefixes(samples: Sequence[Arrays], signature: Signature) -> list[Ar
     return [inputs.trim(signature, signature.inputs, one, (DECODED_TOKENS,)) for one in samples]
 
 
+def with_longest(samples: Sequence[Arrays], original: Original) -> list[Arrays]:
+    """A language model's passages are short, so they are joined into one more, which tries a long cache."""
+    if not original.longest_sample:
+        return list(samples)
+    joined = inputs.concatenate(list(samples[::-1]), axis=1)
+    return [*samples, _resized(original.signature, joined, (original.longest_sample,))]
+
+
+def _kept(values: int, width: int) -> int:
+    return max(values // width, 8)
+
+
 def _thinned(outputs: Arrays, values: int) -> Arrays:
-    return {name: thin(array, max(values // array.shape[-1], 8)) for name, array in outputs.items()}
+    return {name: thin(array, _kept(values, array.shape[-1])) for name, array in outputs.items()}
 
 
 def _resized(signature: Signature, sample: Arrays, lengths: Lengths) -> Arrays:

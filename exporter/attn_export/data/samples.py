@@ -55,6 +55,8 @@ def numbered_samples(
                 one = {name: array[row : row + 1] if array.ndim else array for name, array in named.items()}
                 arrays, _, lengths = inputs.validate(signature, one)
                 signature.graph_for(lengths)
+                if original.longest_sample:
+                    arrays = inputs.trim(signature, signature.inputs, arrays, (original.longest_sample,))
                 if isinstance(original, Recogniser) and TOKENS not in one:
                     arrays[TOKENS] = original.own_tokens(arrays[FEATURES])
                 # Copies, which let the piece be freed.
@@ -129,7 +131,8 @@ def groups_of[Sample: Arrays](samples: Iterable[Sample], original: Original) -> 
         waiting.setdefault(signature.lengths_of(sample), []).append(sample)
         fullest = max(waiting, key=lambda key: len(waiting[key]))
         # `rows` is for the longest graph, and shorter samples need that much less memory.
-        shorter = math.prod(signature.graphs[-1]) // math.prod(fullest) if original.any_batch else 1
+        longest = 2 * original.longest_sample if original.longest_sample else math.prod(signature.graphs[-1])
+        shorter = longest // math.prod(fullest) if original.any_batch else 1
         if (
             len(waiting[fullest]) >= min(rows * shorter, max(rows, MAX_SHORT_ROWS))
             or sum(map(len, waiting.values())) > MAX_WAITING_BATCHES * rows * shorter
@@ -138,8 +141,8 @@ def groups_of[Sample: Arrays](samples: Iterable[Sample], original: Original) -> 
     yield from waiting.values()
 
 
-def in_batches(original: Original, forward: Forward, arrays: Arrays) -> Arrays:
+def in_batches(original: Original, forward: Forward, arrays: Arrays, positions: int | None = None) -> Arrays:
     """Run any number of rows, a few at a time."""
     rows, step = inputs.row_count(arrays), original.rows_at_once
     parts = (inputs.take_rows(arrays, slice(start, start + step)) for start in range(0, rows, step))
-    return inputs.concatenate([original.run(forward, part) for part in parts])
+    return inputs.concatenate([original.run(forward, part, positions) for part in parts])

@@ -19,6 +19,7 @@ from attn_runtime.tasks import images
 from attn_runtime.tasks.items import token_limit
 
 _FEWEST_TOKENS_A_SENTENCE, _MOST_SENTENCES = 8, 2048
+DECODED_TOKENS = 144  # past the cache's first static size
 
 
 def synthetic_samples(
@@ -30,8 +31,11 @@ def synthetic_samples(
     an image model gets pictures, and an audio model gets a voice.
     """
     random, signature = np.random.default_rng(seed), original.signature
+    graphs = (
+        [(min(DECODED_TOKENS, original.longest_sample),)] if original.longest_sample else signature.graphs
+    )
     for turn in count():
-        for graph in signature.graphs:
+        for graph in graphs:
             if takes_audio(original.task.preprocessor):
                 yield speech_sample(original, graph, _sentences(), random)
                 continue

@@ -1,6 +1,7 @@
 """Estimate what a model file adds to a process at its peak. The factors are measured."""
 
 from attn_export.formats.model_file import ModelFile, Operator, Value
+from attn_runtime.interpreters.tflite_file import MIN_MAPPED_BYTES
 
 _LOOK_UPS = ("GATHER", "Gather", "EMBEDDING_LOOKUP")
 _EXPANDING = ("DEQUANTIZE", "Cast")
@@ -21,14 +22,21 @@ def _weights(graph: tuple[Operator, ...]) -> tuple[int, int]:
     return packed, expanded
 
 
-def memory_bytes(model: ModelFile, tokenizer: str | None = None, is_free: bool = False) -> int:
-    """For one call at the longest length, or one stream with a full cache."""
+def memory_bytes(
+    model: ModelFile, tokenizer: str | None = None, is_free: bool = False, grows: bool = False
+) -> int:
+    """For one call at the longest length, or one stream with a full cache; with a short one if it `grows`."""
     text = tokenizer or ""
     reading = len(text.encode()) * (_UNIGRAM if '"Unigram"' in text else _OTHER_TOKENIZERS)
-    live, weights = max(map(peak_live_bytes, model.graphs)), list(map(_weights, model.graphs))
+    live, weights = (
+        (min if grows else max)(map(peak_live_bytes, model.graphs)),
+        list(map(_weights, model.graphs)),
+    )
     if model.format == "tflite":  # a static file has its shortest graph loaded too
         loaded = 2 if model.signatures[1:] and not is_free else 1
-        return model.bytes + loaded * max(map(sum, weights)) + live + reading
+        running = loaded * max(map(sum, weights)) + live + reading
+        # A large file's copy is gone before its weights are packed.
+        return max(model.bytes, running) if model.bytes >= MIN_MAPPED_BYTES else model.bytes + running
     expanded = sum(size for _, size in weights)
     return max(_ONNX_COPIES * model.bytes + expanded, model.bytes + expanded + live + reading)
 

@@ -85,10 +85,11 @@ class ModelFile:
                     yield value.name.rpartition(WEIGHTS_SUFFIX)[0], value, operator
 
     def site_types(self) -> dict[str, str]:
-        return {
-            site: "int4" if operator.kind.endswith("MatMulNBits") else value.dtype.lstrip("u")
-            for site, value, operator in self.site_weights()
-        }
+        types: dict[str, str] = {}
+        for site, value, operator in self.site_weights():
+            if types.get(site) != "int4":  # a tied table's packed bytes are looked up too
+                types[site] = "int4" if operator.kind.endswith("MatMulNBits") else value.dtype.lstrip("u")
+        return types
 
     def site_bytes(self) -> Counter[str]:
         stored = {(site, value.storage): value.bytes for site, value, _ in self.site_weights()}

@@ -15,6 +15,8 @@ from attn_export.model.original import Original, Tensor
 from attn_export.model.scores import reshaped
 from attn_export.model.tf_private import custom_call
 from attn_export.model.tracing import LayerError, record
+from attn_export.quantize import spill
+from attn_export.quantize.plan import Stored
 from attn_export.sites.dialect import Dialect
 from attn_runtime.arrays import Array
 from attn_runtime.bundle.signature import Signature
@@ -28,6 +30,8 @@ Emitter = Callable[..., Any]  # (the format's graph builder, *inputs) -> output
 
 
 class StandInDialect(Dialect):
+    int4_zero = 0  # what the format stores for it
+
     def __init__(self) -> None:
         self.emitters: list[Emitter] = []
         self.shapes: list[list[int | None]] = []
@@ -50,12 +54,43 @@ class StandInDialect(Dialect):
     def constant(self, site: str, values: Array) -> Tensor:
         return self.stand_in(lambda graph: graph.constant(values, site), [], values.shape, values.dtype)
 
+    def look_up(self, ids: Tensor, table: Stored) -> Tensor:
+        """An int4 table is a product's weights too, so its rows are decoded from those very bytes."""
+        if not table.group:
+            return super().look_up(ids, table)
+
+        def decoded(site: str, codes: Array, values: Array, least: int = 0) -> Tensor:
+            rows = tf.cast(tf.gather(self.constant(site, codes), ids), tf.int32)
+            return tf.gather(values, rows - least if least else rows)
+
+        packed, scales = packed_columns(table, self.int4_zero), group_scales(table).view(np.int16)
+        every_byte, low, high = np.arange(256), int(scales.min()), int(scales.max())
+        nibbles = (np.stack([every_byte, every_byte >> 4], 1) + 8 - self.int4_zero) % 16 - 8
+        steps = np.arange(low, high + 1, dtype=np.int16).view(np.float16)[:, None]
+        integers = tf.reshape(
+            decoded(table.site, packed, nibbles.astype(np.float32)), [-1, len(scales.T), table.group]
+        )
+        own = tf.reshape(decoded("", scales, steps.astype(np.float32), low), [-1, len(scales.T), 1])
+        return reshaped(integers * own, [*ids.shape, len(table.values)])
+
+
+def group_scales(weights: Stored) -> Array:
+    """[columns, groups]"""
+    return np.ascontiguousarray(np.transpose(np.asarray(weights.scales)), np.float16)
+
+
+def packed_columns(weights: Stored, zero: int) -> Array:
+    """[columns, groups, group / 2]"""
+    packed = pack_nibbles(weights.values.T + np.int8(zero) if zero else weights.values.T)
+    spill.release()
+    return packed.reshape(weights.values.shape[1], len(np.asarray(weights.scales)), -1)
+
 
 def pack_nibbles(values: Array) -> Array:
     """Two 4-bit values a byte, the first in the low half, as both formats want."""
-    flat = values.astype(np.uint8).ravel() & 15
-    pairs = np.pad(flat, (0, len(flat) % 2)).reshape(-1, 2)
-    return pairs[:, 0] | pairs[:, 1] << 4
+    flat = values.astype(np.int8, copy=False).ravel().view(np.uint8)
+    pairs = (np.pad(flat, (0, 1)) if len(flat) % 2 else flat).reshape(-1, 2)
+    return pairs[:, 0] & 15 | pairs[:, 1] << 4
 
 
 def unconvertible(original: Original, operations: Collection[str], reason: str) -> AttnError:

@@ -12,6 +12,7 @@ from attn_export.integer.sensitivity import MAX_HESSIAN, Profile
 from attn_export.model.original import Tensor
 from attn_export.quantize.matrices import damped
 from attn_export.quantize.rounding import (
+    Feedback,
     column_scales,
     round_nearest,
     round_with_feedback,
@@ -70,7 +71,7 @@ def _rounded(node: Node, profile: Profile, exact: Tensor, given: Tensor) -> Node
     if np.any(profile.hessian):
         hessian = 0.3 * hessian + profile.hessian / np.trace(profile.hessian)
     scales = _scales(node, kernel, shares_scale)
-    rounded = round_with_feedback(kernel, scales, hessian, 8) * scales.astype(np.float64)
+    rounded = round_with_feedback(kernel, scales, Feedback.of(hessian), 8) * scales.astype(np.float64)
     bias = node.bias + exact.mean(0, np.float64) @ node.values - mean @ rounded
     return replace(node, values=rounded, bias=bias, scales=scales)
 

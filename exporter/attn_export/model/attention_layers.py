@@ -20,7 +20,7 @@ from attn_export.model.keras_private import (
     takes_training,
     zeroes_masked_weights,
 )
-from attn_export.model.original import Tensor
+from attn_export.model.original import Tensor, array_of
 from attn_export.model.positions import Positions
 from attn_export.model.scores import HeadLayout, Mask
 from attn_export.model.self_attention import SelfAttention
@@ -66,7 +66,7 @@ def read_weights(layer: Any, heads: int | None = None) -> Attention:
     if heads is None:
         raise AttnError(f"layer {layer.name!r} has no num_heads attribute. Give the count with --heads.")
     denses = tuple(getattr(layer, name) for name in SUBLAYERS)
-    query, key, value, output = (Linear.of(dense.kernel, dense.bias) for dense in denses)
+    query, key, value, output = (Linear.of(array_of(dense.kernel), dense.bias) for dense in denses)
     scoring = layer.scoring if isinstance(layer, AttentionLayer) else Scoring()
     return Attention(heads, query, key, value, output, scoring=scoring)
 

@@ -11,6 +11,9 @@ from attn_export.model.scores import FUTURE_SCORE
 from attn_export.quantize.weights import Span
 from attn_runtime.arrays import Array
 
+MAX_CONSTANT_LENGTH = 512  # past it, a table of all pairs is too large to keep in a graph
+BY_OFFSET = "by_offset"  # marks the gather that makes one of [..., 2 * length - 1] values
+
 
 class Positions:
     """Of one forward pass. Blocks with the same settings get the same tensors, which are large."""
@@ -51,6 +54,12 @@ class Positions:
 
         def make() -> Tensor:
             reach = table.shape[1] // 2
+            if self.keep is None and self._length > MAX_CONSTANT_LENGTH:
+                places = tf.range(self._length)
+                line = table[:, np.clip(np.arange(1 - self._length, self._length), -reach, reach) + reach]
+                return tf.gather(
+                    line[None], places - places[:, None] + (self._length - 1), axis=2, name=BY_OFFSET
+                )
             offsets = self._indices[:, None, None, :] - self._indices[:, None, :, None]
             clip = np.clip if self.keep is None else tf.clip_by_value
             starts = np.arange(len(table), dtype=np.int32)[:, None, None] * table.shape[1] + reach

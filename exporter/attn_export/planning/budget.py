@@ -1,17 +1,17 @@
-"""The accuracy budget: when a quantized model misses its threshold, give the fewest sites a wider type."""
+"""The accuracy budget: widen int4's most sensitive sites, and as few others as the threshold demands."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, repeat
 
-from attn_export.data.cases import cases_of, decoder_prefixes
-from attn_export.data.samples import in_batches
+from attn_export.data.cases import answers_to, cases_of, decoder_prefixes
 from attn_export.planning.diagnostics import with_rounded
-from attn_export.planning.planner import EXACT_PASSES, make_plan
+from attn_export.planning.planner import BASIS_PASSES, make_plan, with_int8
 from attn_export.planning.recipe import CAREFUL_PRICE, Recipe
+from attn_export.planning.sensitivity import rounding_costs
 from attn_export.progress import Progress
 from attn_export.quantize.plan import Plan
 from attn_export.sites.dialect import Dialect
@@ -23,6 +23,8 @@ MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold: held-out samples and real ke
 GAINS_DB = (3.0, 3.0, 6.0, 12.0, math.inf)  # of each further attempt over the one before
 SPARE_DB, QUICK_SAMPLES = 6.0, 6  # a plan made for speed must pass by this much, on this many samples
 RANKING_WORK, MIN_RANKING_SAMPLES = 2e12, 3  # multiply-adds; about a minute's
+INT8_SHARE = 1 / 6  # of an int4 file's weights; it then has under 5 bits for each, as llama.cpp's Q4_0 has
+PROBED_SAMPLES = 4
 
 
 def attempts(
@@ -32,51 +34,57 @@ def attempts(
 
     If a file `is_scored` too, they go on past the threshold. The labelled data only accepts or rejects one.
     """
-    original = survey.original
-    progress.say(f"Planning {recipe.name}")
+    original, samples = survey.original, decoder_prefixes(tuning, survey.original.signature)
 
     @cache
     def cases(count: int) -> list[Case]:
-        return cases_of(decoder_prefixes(tuning[:count], original.signature), original)
+        return cases_of(samples[:count], original)
 
     def headroom_of(plan: Plan, count: int) -> float:
         forward = survey.lowered(plan, Dialect())
-        pairs = ((case, in_batches(original, forward, case.inputs)) for case in cases(count))
+        pairs = ((case, answers_to(case, original, forward)) for case in cases(count))
         return compare(original.signature, original.task, pairs, recipe.min_snr).headroom_db
 
-    first = make_plan(draft, recipe)
+    first = make_plan(draft, recipe, progress=progress)
     if recipe.time_price > CAREFUL_PRICE and headroom_of(first, QUICK_SAMPLES) < SPARE_DB:
         recipe = replace(recipe, time_price=CAREFUL_PRICE)  # this model has no accuracy to trade for speed
         first = make_plan(draft, recipe)
+
+    # Planning again for each trial would take hours on a large model, so trials mix the sites of a few plans.
+    exact = cache(partial(make_plan, draft, recipe, BASIS_PASSES))
+    narrow = [name for name, one in first.projections.items() if one.weights.bits == 4]
+    if narrow[1:]:
+        probed = progress.over(samples[:PROBED_SAMPLES], "Finding the most sensitive layers")
+        costs = rounding_costs(survey, exact(), first, narrow, probed)
+        narrow.sort(key=lambda name: -costs[name] / first.projections[name].kernel.size)
+        recipe = replace(recipe, int8_sites=_worth_int8(first, {name: costs[name] for name in narrow}))
+        first = with_int8(draft, recipe, first, recipe.int8_sites)
+        narrow = [name for name in narrow if name not in recipe.int8_sites]
     yield recipe, first
     names = tuple(name for name in first.names if name not in first.floats)
     if len(names) < 2:
         return
+    in_int8, steps = with_int8(draft, recipe, first, narrow), len(narrow) + len(names)
 
-    # Planning again for each trial would take hours on a large model, so trials mix the sites of these plans.
-    exact = make_plan(draft, recipe, EXACT_PASSES)
-    narrow = {name for name, one in first.projections.items() if one.weights.bits == 4}
-    in_int8 = make_plan(draft, replace(recipe, int8_sites=tuple(narrow))) if narrow else first
-    count = _affordable(survey, decoder_prefixes(tuning, original.signature), trials=len(names))
-    alone = {
-        name: headroom_of(with_rounded(exact, first, [name]), count)
-        for name in progress.over(names, "Ranking layers by the error that each causes")
-    }
-    ranked = tuple(sorted(names, key=alone.__getitem__))
-    steps = len(narrow) + len(ranked)
+    @cache
+    def ranked() -> list[str]:
+        count = _affordable(survey, samples, trials=len(names))
+        alone = {
+            name: headroom_of(with_rounded(exact(), in_int8, [name]), count)
+            for name in progress.over(names, "Ranking layers by the error that each causes")
+        }
+        return sorted(names, key=alone.__getitem__)
 
     def widened(step: int) -> Recipe:
         """Each step widens one site, the noisiest first. Those in int4 all get int8 before any gets float."""
-        floats = ranked[: max(step - len(narrow), 0)]
-        int8 = [name for name in ranked if name in narrow][:step]
-        return replace(
-            recipe, int8_sites=tuple(name for name in int8 if name not in floats), float_sites=floats
-        )
+        floats = tuple(ranked()[: step - len(narrow)]) if step > len(narrow) else ()
+        int8 = (name for name in (*recipe.int8_sites, *narrow[:step]) if name not in floats)
+        return replace(recipe, int8_sites=tuple(int8), float_sites=floats)
 
     @cache
     def headroom(step: int) -> float:
         wider = widened(step)
-        plan = with_rounded(exact, first, [name for name in names if name not in wider.float_sites])
+        plan = with_rounded(exact(), first, [name for name in names if name not in wider.float_sites])
         return headroom_of(with_rounded(plan, in_int8, wider.int8_sites), len(tuning))
 
     step = 0
@@ -85,11 +93,23 @@ def attempts(
         *zip(GAINS_DB if is_scored else (), repeat(True)),
     ):
         least = headroom(step) + margin if is_gain else margin
-        before, step = step, bisect_left(range(steps), least, lo=step + 1, key=headroom)
+        end = len(narrow) if step < len(narrow) and headroom(len(narrow)) >= least else steps
+        before, step = step, bisect_left(range(end), least, lo=step + 1, key=headroom)
         step = min(step, steps - 1) if is_scored else step
         if step in (before, steps):  # a file with every site in float is not what was asked for
             return
         yield widened(step), make_plan(draft, widened(step))
+
+
+def _worth_int8(plan: Plan, costs: Mapping[str, float]) -> tuple[str, ...]:
+    """Of int4 sites in the order of their cost for each weight, the first that fit into int8's share."""
+    sizes = {name: plan.projections[name].kernel.size for name in costs}
+    room, mean, chosen = INT8_SHARE * sum(sizes.values()), sum(costs.values()) / sum(sizes.values()), []
+    for name, size in sizes.items():
+        if size <= room and costs[name] > mean * size:
+            room -= size
+            chosen.append(name)
+    return tuple(chosen)
 
 
 def _affordable(survey: Survey, samples: Sequence[Arrays], trials: int) -> int:

@@ -1,6 +1,6 @@
 """Run samples through the original, and gather the statistics of each site's input."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,11 +12,12 @@ from attn_export.data.samples import batches_of
 from attn_export.data.split import Split, split
 from attn_export.data.synthetic import synthetic_samples
 from attn_export.integer.samples import MIN_SAMPLES, Samples, resized
-from attn_export.model.original import Original
-from attn_export.model.patches import observed
+from attn_export.model.original import Original, Tensor
+from attn_export.model.patches import observed, replaced
 from attn_export.options import Options
 from attn_export.progress import Progress
 from attn_export.quantize.statistics import Moments
+from attn_export.sites.embedding import ReversibleSite
 from attn_export.sites.site import Observer
 from attn_export.sites.survey import Survey
 from attn_runtime import inputs
@@ -36,11 +37,19 @@ class Calibration:
     samples: Samples | None = None  # for an integer-only file
 
 
+def _first_logits(call: Callable[..., Tensor], inputs: Tensor, reverse: bool = False) -> Tensor:
+    """A decoder's head is shown every position, but nothing reads its results."""
+    return call(inputs[:, :1] if reverse else inputs, reverse=reverse)
+
+
 def observe(survey: Survey, samples: Iterable[Arrays], seed: int) -> dict[str, Moments]:
     original, observer = survey.original, Observer(np.random.default_rng(seed))
+    tables = (site.layer for site in survey.sites if isinstance(site, ReversibleSite))
+    heads = [(one, partial(_first_logits, one.call)) for one in tables if original.signature.only_streams]
     for batch in batches_of(samples, original, padded=bool(original.signature.mask)):
         masked = replace(observer, mask=batch.get(original.signature.mask or ""))
-        with observed((site.layer, partial(site.observe, masked)) for site in survey.sites):
+        watchers = ((site.layer, partial(site.observe, masked)) for site in survey.sites)
+        with replaced(heads), observed(watchers):
             original.run(original.forward, batch)
     return observer.finish()
 

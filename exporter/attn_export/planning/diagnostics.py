@@ -9,8 +9,9 @@ import numpy as np
 
 from attn_export.model.original import Tensor
 from attn_export.model.patches import observed
-from attn_export.planning.planner import EXACT_PASSES, make_plan
+from attn_export.planning.planner import BASIS_PASSES, make_plan
 from attn_export.planning.recipe import Recipe
+from attn_export.quantize import spill
 from attn_export.quantize.plan import Plan
 from attn_export.sites.attention import AttentionSite
 from attn_export.sites.dialect import Dialect
@@ -20,7 +21,7 @@ from attn_runtime.arrays import Arrays
 from attn_runtime.verify.measures import decibels, energy
 
 MAP_TOKENS = 48  # maps are cropped to this many queries and keys
-MAP_HEADS = 16
+MAP_HEADS, LOGIT_POSITIONS = 16, 16
 
 
 def _snr(expected: Tensor, actual: Tensor) -> float:
@@ -42,17 +43,18 @@ def with_rounded(exact: Plan, plan: Plan, names: Sequence[str]) -> Plan:
 
 def site_errors(survey: Survey, draft: Plan, recipe: Recipe, plan: Plan, sample: Arrays) -> dict[str, float]:
     """The SNR of each site's layer, with that site alone rounded."""
-    original, exact, found = survey.original, make_plan(draft, recipe, EXACT_PASSES), {}
+    original, exact, found = survey.original, make_plan(draft, recipe, BASIS_PASSES), {}
     mask = sample.get(original.signature.mask or "")
 
     def measure(site: Site, *args: Any, **kwargs: Any) -> None:
+        spill.release()
         expected = real_rows(site.output(exact, *args, **kwargs), mask)
         for name in site.names:
             mixed = with_rounded(exact, plan, [name])
             found[name] = _snr(expected, real_rows(site.output(mixed, *args, **kwargs), mask))
 
     with observed((site.layer, partial(measure, site)) for site in survey.sites if site.names):
-        original.run(original.forward, sample)
+        original.run(original.forward, sample, positions=LOGIT_POSITIONS)
     return found
 
 
@@ -63,6 +65,7 @@ def attention_maps(survey: Survey, plan: Plan, sample: Arrays) -> Arrays:
     unfolded = _unfolded(plan)
 
     def measure(site: AttentionSite, *args: Any, **kwargs: Any) -> None:
+        spill.release()
         call = site.call_of(*args, **kwargs)
         real = slice(None) if call.real_queries is None else np.asarray(call.real_queries)[0] != 0
         before = np.asarray(site.reference(call, call.inputs)[1])[0][:, real]  # [heads, queries, keys]
@@ -76,6 +79,6 @@ def attention_maps(survey: Survey, plan: Plan, sample: Arrays) -> Arrays:
     with observed(
         (one.layer, partial(measure, one)) for one in survey.sites if isinstance(one, AttentionSite)
     ):
-        survey.original.run(survey.original.forward, sample)
+        survey.original.run(survey.original.forward, sample, positions=1)
     worst = min(maps, key=lambda path: by_head[f"heads/{path}"].min(), default="")
     return by_head | {f"{side}/{worst}": array for side, array in maps.get(worst, {}).items()}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attn_export.quantize.matrices import rotate_rows, rotation
+from attn_export.quantize.matrices import rotate_rows, rotation, slabs
 from attn_export.quantize.plan import Projection
 from attn_runtime.arrays import Array
 
@@ -18,8 +18,8 @@ def _floored(values: Array) -> Array:
 
 
 def _sensitivity(projection: Projection) -> Array:
-    measured = projection.moments.sensitivity
-    return np.square(projection.kernel).sum(1) if measured is None else measured
+    measured, kernel = projection.moments.sensitivity, projection.kernel
+    return np.einsum("io,io->i", kernel, kernel) if measured is None else measured
 
 
 def smoothed(projection: Projection, before_rotation: bool) -> Projection:
@@ -42,19 +42,23 @@ def _signs(projection: Projection, block: int) -> Array:
     if not projection.moments.is_measured:
         return random.choice(np.array([-1, 1], np.float32), channels)
     gain = np.ones(channels, np.float32) if projection.gain is None else projection.gain
-    second = np.pad(projection.moments.second * np.outer(gain, gain), (0, -channels % block))
     patterns = random.choice(np.array([-1, 1], np.float32), (SIGN_PATTERNS, block))
-    mixings, chosen = patterns[:, :, None] * rotation(block), []
-    for start in range(0, channels, block):
-        powers = (mixings * (second[start : start + block, start : start + block] @ mixings)).sum(1)
+    mixings, chosen, mean = patterns[:, :, None] * rotation(block), [], projection.moments.trusted_mean
+    for own in (slice(start, start + block) for start in range(0, channels, block)):
+        second = projection.moments.covariance[own, own] + np.outer(mean[own], mean[own])
+        second = np.pad(second * np.outer(gain[own], gain[own]), (0, block - len(second)))
+        powers = (mixings * (second @ mixings)).sum(1)
         chosen.append(patterns[(powers**3).sum(1).argmin()])
     return np.concatenate(chosen)[:channels]
 
 
 def rotated(projection: Projection, block: int) -> Projection:
     """Mix blocks of channels, after QuaRot, so that no channel dominates a token's range."""
-    kernel, signs = projection.kernel, _signs(projection, block)
-    kernel = rotate_rows(np.pad(kernel * signs[:, None], ((0, -len(kernel) % block), (0, 0))), block)
+    given, signs = projection.kernel, _signs(projection, block)
+    kernel = np.zeros((len(given) + -len(given) % block, given.shape[1]), np.float32)
+    for part in slabs(given):
+        np.multiply(given[:, part], signs[:, None], out=kernel[: len(given), part])
+        kernel[:, part] = rotate_rows(kernel[:, part], block)
     gain = signs if projection.gain is None else signs * projection.gain
     return replace(projection.with_kernel(kernel), gain=gain, rotation=block)
 
@@ -71,8 +75,8 @@ def noise(plain: Projection, conditioned: Projection, symmetric: bool) -> float:
     span = 2 * np.maximum(high, -low) if symmetric and not conditioned.one_scale else high - low
     weights, sensitivity = moments.sample.weights, _sensitivity(plain)
     # In units of the kernel's own energy, whether or not the sensitivities were measured.
-    reach = (sensitivity / gain**2).sum() / (sensitivity.sum() or 1) * np.square(plain.kernel).sum()
+    reach = (sensitivity / gain**2).sum() / (sensitivity.sum() or 1) * np.vdot(plain.kernel, plain.kernel)
     from_inputs = (weights * np.square(span / 255.0)).sum() / (weights.sum() or 1) * reach
-    steps = np.abs(conditioned.kernel).max(0) / 127
+    steps = np.maximum(conditioned.kernel.max(0), -conditioned.kernel.min(0)) / 127
     from_weights = FEEDBACK_SHARE * np.square(steps).sum() * (np.diag(moments.covariance) * gain**2).sum()
     return float(from_inputs + from_weights) / 12

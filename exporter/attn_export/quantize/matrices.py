@@ -6,6 +6,14 @@ import numpy as np
 
 from attn_runtime.arrays import Array
 
+SLAB_VALUES, MIN_SLAB_COLUMNS = 4 << 20, 2048
+
+
+def slabs(matrix: Array) -> list[slice]:
+    """Runs of columns to work on in turn, as a copy of a whole vocabulary's can take a gigabyte."""
+    width = max(SLAB_VALUES // len(matrix), MIN_SLAB_COLUMNS)
+    return [slice(start, start + width) for start in range(0, matrix.shape[1], width)]
+
 
 @cache
 def rotation(size: int) -> Array:

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from attn_export.quantize.spill import spilled
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Linear
 from attn_runtime.arrays import Array
@@ -13,16 +14,27 @@ from attn_runtime.arrays import Array
 
 @dataclass(frozen=True)
 class Stored:
-    """A named array: floats, or integers with one scale for each index of the last axis."""
+    """A named array: floats, or integers with a scale for each column, or for each group of its rows."""
 
     site: str
     values: Array
-    scales: Array | None = None
+    scales: Array | None = None  # [columns] or [groups, columns]
     bits: int = 8
     mixing: Array | None = None  # of a table: it was rotated, and this matrix turns each block of a row back
 
+    @property
+    def group(self) -> int | None:
+        """How many rows share a scale, unless all do."""
+        return None if self.scales is None or self.scales.ndim == 1 else len(self.values) // len(self.scales)
+
     def dequantized(self) -> Array:
-        return self.values.astype(np.float32) * (np.float32(1) if self.scales is None else self.scales)
+        if self.scales is None:
+            return self.values.astype(np.float32, copy=False)
+        scales = np.atleast_2d(self.scales).T[..., None]  # by column, as integers lie in memory
+        return (self.values.T.reshape(*scales.shape[:2], -1) * scales).reshape(len(scales), -1).T
+
+    def spilled(self) -> Stored:
+        return replace(self, values=spilled(self.values))
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,7 @@ class Projection:
 
     def columns(self, chosen: slice) -> Projection:
         stored = self.weights
-        scales = None if stored.scales is None else stored.scales[chosen]
+        scales = None if stored.scales is None else stored.scales[..., chosen]
         weights = replace(stored, values=stored.values[:, chosen], scales=scales)
         return replace(self, weights=weights, bias=self.bias[chosen])
 
@@ -144,6 +156,17 @@ class Plan:
     def to_round(self) -> dict[str, Projection]:
         return {name: one for name, one in self.projections.items() if name not in self.floats}
 
+    def parts(self) -> list[Plan]:
+        """Plans that can be worked on alone: each attention layer's, and each other site's."""
+        empty = replace(self, projections={}, attention={}, tables={})
+        owners = {name: path for path, heads in self.attention.items() for name in heads.names}
+        parts = {name: replace(empty, tables={name: table}) for name, table in self.tables.items()}
+        for name, projection in self.projections.items():
+            path = owners.get(name, name)
+            heads = {path: self.attention[path]} if name in owners else {}
+            parts[path] = parts.get(path, empty).updated({name: projection}, heads)
+        return list(parts.values())
+
     def updated(
         self, projections: Mapping[str, Projection], attention: Mapping[str, Heads] | None = None
     ) -> Plan:
@@ -158,4 +181,5 @@ class Plan:
             self.updated(other.projections, other.attention),
             tables={**self.tables, **other.tables},
             norms={**self.norms, **other.norms},
+            floats={**self.floats, **other.floats},
         )

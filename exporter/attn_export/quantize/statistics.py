@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from attn_export.quantize.spill import spilled
 from attn_runtime.arrays import Array
 
 # Estimates are pulled towards "no data" as if this many such tokens had been seen as well.
@@ -21,7 +22,7 @@ MIN_TOKENS = 32  # statistics of fewer can be worse than none
 @lru_cache(maxsize=8)
 def _identity(channels: int) -> Array:
     """Shared, as a model has hundreds of inputs of a few widths."""
-    return np.broadcast_to(np.eye(channels, dtype=np.float32), (channels, channels))  # and so read-only
+    return np.broadcast_to(spilled(np.eye(channels, dtype=np.float32)), (channels, channels))  # read-only
 
 
 @dataclass(frozen=True)
@@ -77,18 +78,19 @@ class RunningMoments:
         ranks = self._random.random(len(tokens), np.float32)
         drawn = np.argsort(ranks)[:SAMPLE_TOKENS]
         pool = np.vstack([self._sample, np.column_stack([ranks[drawn], weights[drawn], tokens[drawn]])])
-        self._sample = pool[np.argsort(pool[:, 0])[:SAMPLE_TOKENS]]
+        self._sample = spilled(pool[np.argsort(pool[:, 0])[:SAMPLE_TOKENS]])
         batch_weight, batch_mean = float(weights.sum()), weights @ tokens / weights.sum()
         centred = tokens - batch_mean
         shift, total = batch_mean - self.mean, self.weight + batch_weight
         between = (shift * np.sqrt(self.weight * batch_weight / total)).astype(np.float32)
         rows = np.vstack([centred * np.sqrt(weights)[:, None], between])
-        self.scatter += rows.T @ rows
+        scatter = rows.T @ rows
+        self.scatter = spilled(np.add(scatter, self.scatter, out=scatter) if self.tokens else scatter)
         self.mean += shift * batch_weight / total
         self.weight, self.tokens = total, self.tokens + len(tokens)
         if gradients is not None:
             # A token's rounding noise grows with its own range.
-            variance = np.diag(self.scatter) / total
+            variance = np.diag(scatter) / total
             loudness = np.square(centred) @ (1 / (variance + 1e-3 * variance.mean() + 1e-30))
             self.sensitivity += loudness @ np.square(gradients)
 
@@ -110,6 +112,5 @@ class RunningMoments:
         sensitivity = None
         if self.sensitivity.any():
             sensitivity = trust * self.sensitivity + (1 - trust) * self.sensitivity.mean()
-        return Moments(
-            mean, covariance, sensitivity, sample=Sample(self._sample[:, 2:] - mean, self._sample[:, 1])
-        )
+        sample = Sample(spilled(self._sample[:, 2:] - mean), self._sample[:, 1].copy())
+        return Moments(mean, spilled(covariance), sensitivity, sample=sample)

@@ -14,6 +14,7 @@ from attn_export.model.attention_layers import Binder, Call
 from attn_export.model.original import Tensor
 from attn_export.model.tracing import Recording, Use
 from attn_export.quantize.plan import Heads, Plan, Projection
+from attn_export.quantize.spill import spilled
 from attn_export.quantize.statistics import Moments
 from attn_export.quantize.weights import Attention, Linear
 from attn_export.sites.dialect import Dialect, Operand
@@ -49,7 +50,6 @@ class AttentionSite(Site):
 
     @property
     def weights(self) -> Attention:
-        """Read when needed, as a copy that stayed would double their memory."""
         return attention_layers.read_weights(self.layer)
 
     @property
@@ -117,9 +117,10 @@ class AttentionSite(Site):
         scale = np.float32(weights.scoring.query_scale(weights.depth))
         parts = weights.parts | {"q": Linear(weights.query.kernel * scale, weights.query.bias * scale)}
         *inputs, output = self.names
+        joined = (Linear.joined([parts[letter] for letter in group]) for group in self.groups)
         projections = {
-            name: Projection.of(name, Linear.joined([parts[letter] for letter in group]), seen)
-            for group, name in zip(self.groups, inputs, strict=True)
+            name: Projection.of(name, Linear(spilled(one.kernel), one.bias), seen)
+            for name, one in zip(inputs, joined, strict=True)
         }
         heads = Heads(
             weights.heads,

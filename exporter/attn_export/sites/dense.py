@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from attn_export.model.keras_private import get_keras_mask
-from attn_export.model.original import Tensor
+from attn_export.model.original import Tensor, array_of
 from attn_export.model.scores import reshaped
 from attn_export.model.tracing import Recording, Use
 from attn_export.quantize.plan import Plan, Projection
@@ -67,7 +67,7 @@ class DenseSite(Site):
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         linear = Linear.of(
-            np.transpose(self.layer.kernel, self.kernel_order), self.layer.bias, self.input_axes
+            np.transpose(array_of(self.layer.kernel), self.kernel_order), self.layer.bias, self.input_axes
         )
         return Plan({self.path: Projection.of(self.path, linear, seen)})
 

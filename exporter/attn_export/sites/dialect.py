@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from attn_export.model import scores
 from attn_export.model.original import Tensor
-from attn_export.quantize.matrices import rotation
+from attn_export.quantize import spill
+from attn_export.quantize.matrices import rotation, slabs
 from attn_export.quantize.plan import Norm, Projection, Stored, Window
 from attn_runtime.arrays import Array
 
@@ -80,7 +81,12 @@ class Dialect:
             low = tf.minimum(tf.reduce_min(x, axes, keepdims=True), 0)
             step = tf.maximum((high - low) / 255, 1e-30)
             x = tf.round(x / step) * step
-        return tf.tensordot(x, projection.weights.dequantized(), 1) + projection.bias
+        parts = [
+            tf.tensordot(x, projection.columns(part).weights.dequantized(), 1)
+            for part in slabs(projection.kernel)
+        ]
+        spill.release()
+        return (tf.concat(parts, -1) if parts[1:] else parts[0]) + projection.bias
 
     def attend(
         self, operands: Sequence[Operand], layout: scores.HeadLayout, mask: scores.Mask, whole: bool
@@ -125,10 +131,19 @@ class Dialect:
 
     def look_up(self, ids: Tensor, table: Stored) -> Tensor:
         """Rows of a table stored as [width, rows]. Per-row EMBEDDING_LOOKUP is wrong on tflite-runtime."""
-        rows = tf.gather(self.constant(table.site, table.values.T), ids)
+        if tf.is_symbolic_tensor(ids):
+            rows = tf.gather(self.constant(table.site, table.values.T), ids)
+        else:  # TensorFlow would copy the whole table
+            rows = tf.constant(table.values.T[np.asarray(ids)])
         if table.scales is not None:
-            rows = tf.cast(rows, tf.float32) * tf.gather(table.scales[:, None], ids)
+            rows = tf.cast(rows, tf.float32) * self._scales_of(ids, table.scales, len(table.values))
         return rows if table.mixing is None else _mixed(rows, table.mixing)
+
+    @staticmethod
+    def _scales_of(ids: Tensor, scales: Array, width: int) -> Tensor:
+        if scales.ndim == 1:
+            return tf.gather(scales[:, None], ids)
+        return tf.gather(tf.gather(scales.T, ids), np.arange(width) * len(scales) // width, axis=-1)
 
     def look_up_tied(self, ids: Tensor, projection: Projection, width: int) -> Tensor:
         """Rows of a table that is also a projection, and is stored as that was conditioned."""

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from attn_export.model.keras_private import get_keras_mask, set_keras_mask
-from attn_export.model.original import Tensor
+from attn_export.model.original import Tensor, array_of
 from attn_export.model.tracing import Recording, Use
 from attn_export.quantize.plan import Plan, Projection, Stored
 from attn_export.quantize.statistics import Moments
@@ -36,7 +35,7 @@ class TableSite(Site):
         return reason_to_skip(layer, keras.layers.ReversibleEmbedding) or kind(path, layer)
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
-        return Plan(tables={self.path: Stored(self.path, np.asarray(self.layer.embeddings).T)})
+        return Plan(tables={self.path: Stored(self.path, array_of(self.layer.embeddings).T)})
 
     def run(self, plan: Plan, dialect: Dialect, inputs: Tensor, reverse: bool = False) -> Tensor:
         ids, tied = tf.cast(inputs, tf.int32), plan.projections.get(self.path)
@@ -79,7 +78,7 @@ class ReversibleSite(TableSite):
 
     def draft(self, seen: Mapping[str, Moments]) -> Plan:
         name, is_tied = self.names[-1], self.layer.tie_weights
-        kernel = np.asarray(self.layer.embeddings).T if is_tied else self.layer.reverse_embeddings
+        kernel = array_of(self.layer.embeddings).T if is_tied else array_of(self.layer.reverse_embeddings)
         head = replace(Projection.of(name, Linear.of(kernel, None), seen), is_table=is_tied)
         return Plan({name: head}, tables={} if is_tied else super().draft(seen).tables)
 

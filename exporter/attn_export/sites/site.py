@@ -14,6 +14,7 @@ import tensorflow as tf
 from attn_export.model.gated import Gated
 from attn_export.model.original import Tensor
 from attn_export.model.tracing import Recording, Use
+from attn_export.quantize import spill
 from attn_export.quantize.plan import Plan, Stored
 from attn_export.quantize.statistics import MIN_TOKENS, Moments, RunningMoments
 from attn_export.sites.dialect import Dialect
@@ -44,6 +45,7 @@ class Observer:
         if name not in self._running:
             self._running[name] = RunningMoments(tokens.shape[1])
         self._running[name].add(tokens, gradients)
+        spill.release()
 
     def finish(self) -> dict[str, Moments]:
         enough = [name for name, running in self._running.items() if running.tokens >= MIN_TOKENS]

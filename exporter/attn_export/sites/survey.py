@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from attn_export.decompositions.registry import decomposed
 from attn_export.model.keras_private import own_variables
-from attn_export.model.original import Forward, Original, Tensors
+from attn_export.model.original import Forward, Original, Tensors, array_of
 from attn_export.model.patches import replaced, walk
 from attn_export.model.tracing import Recording, record
 from attn_export.options import MAX_SCORE_BYTES
@@ -91,6 +91,8 @@ def _claim(path: str, layer: Any, recording: Recording) -> Site | str | None:
 
 def _rows_at_once(original: Original, graph: Any) -> int:
     batch = original.signature.batch
+    if original.longest_sample:  # the traced tensors never exist
+        return 1
     shapes = [output.shape for operation in graph.get_operations() for output in operation.outputs]
     batched = [shape for shape in shapes if shape.is_fully_defined() and shape[:1] == [batch]]
     largest = 4 * max(shape.num_elements() for shape in batched)
@@ -116,7 +118,7 @@ def _refuse_unusable(layers: dict[str, Any]) -> None:
                 "precision. Build the model in float32, and load its unquantized weights into it."
             )
         for variable in own_variables(layer):
-            if variable.dtype == "float32" and not np.isfinite(variable.numpy()).all():
+            if variable.dtype == "float32" and not np.isfinite(array_of(variable)).all():
                 raise AttnError(
                     f"{path}/{variable.name} holds NaN or infinity. Use a checkpoint from before that."
                 )

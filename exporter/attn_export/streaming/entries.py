@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+import tensorflow as tf
+
 from attn_export.data.cases import takes_prefix
+from attn_export.model.original import Tensor
 from attn_export.model.tf_private import scratch_graph
 from attn_export.model.tracing import LayerError
-from attn_export.quantize.plan import Plan
+from attn_export.quantize.plan import Plan, Projection
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
 from attn_export.streaming.causality import inputs_that_refuse_padding, require_causal
@@ -13,6 +16,7 @@ from attn_export.streaming.graphs import StreamTracer, Trace, placeholder
 from attn_export.streaming.prefixes import require_same_pace
 from attn_export.streaming.sequences import candidates, in_step
 from attn_export.streaming.step import Step
+from attn_runtime.arrays import Array
 from attn_runtime.bundle.hops import Hops, Pace
 from attn_runtime.bundle.signature import BATCH, Axis, Signature, TensorSpec
 from attn_runtime.errors import AttnError
@@ -20,6 +24,16 @@ from attn_runtime.streams.names import CACHE, NEW, START, STEP, WANTED, distance
 
 # The static sizes. They are few, as only tflite-runtime uses them, and it packs the weights again for each.
 CHUNK, FIRST_CACHE, CACHE_FACTOR = 64, 128, 4
+
+
+class _Shapes(Dialect):
+    """For traces that never run. With the weights, each would hold a copy of them."""
+
+    def multiply(self, x: Tensor, projection: Projection) -> Tensor:
+        return x[..., :1] + projection.bias
+
+    def constant(self, site: str, values: Array) -> Tensor:
+        return tf.raw_ops.Placeholder(dtype=values.dtype, shape=values.shape)
 
 
 def _cache_sizes(length: int) -> tuple[int, ...]:
@@ -34,7 +48,7 @@ def _derived(survey: Survey, draft: Plan) -> tuple[StreamTracer, Hops, Trace]:
         if sequences.length < 2:
             raise AttnError("--stream needs room for earlier positions. Give a --seq-len of 2 or more.")
         try:
-            tracer = StreamTracer(survey, draft, Dialect(), sequences)
+            tracer = StreamTracer(survey, draft, _Shapes(), sequences)
             hops, trace = tracer.find_hops()
             if not survey.original.signature.only_streams:  # those models are ours, and causal
                 require_causal(survey.original, sequences, trace)

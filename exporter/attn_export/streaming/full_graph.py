@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from attn_export.model.original import Tensor
 from attn_export.model.patches import replaced
+from attn_export.model.positions import BY_OFFSET
 from attn_export.model.tf_private import inner_graphs
 from attn_export.model.tracing import LayerError, ancestors, input_key, record
 from attn_export.quantize.plan import Plan
@@ -133,10 +134,23 @@ class FullGraph:
                         operation, [made[one.ref()] for one in operation.inputs], Dialect()
                     )
                 made |= {old.ref(): new for old, new in zip(operation.outputs, outputs, strict=False)}
-            return [_value(made[one]) for one in wanted]
+            return [_value(made[_compact(one.deref()).ref()]) for one in wanted]
 
         values = tf.function(compute, autograph=False)()
-        return {one: np.asarray(value) for one, value in zip(wanted, values, strict=True)}
+        return {
+            one: _expanded(one.deref(), np.asarray(value)) for one, value in zip(wanted, values, strict=True)
+        }
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    return tensor.op.inputs[0] if BY_OFFSET in tensor.op.name and tensor.op.type == "GatherV2" else tensor
+
+
+def _expanded(tensor: Tensor, value: Array) -> Array:
+    """A table of all pairs is a view of its values by offset, and takes no memory."""
+    if _compact(tensor) is tensor:
+        return value
+    return np.lib.stride_tricks.sliding_window_view(value, tensor.shape[-1], -1)[..., ::-1, :]
 
 
 def _value(tensor: Tensor) -> Tensor:

@@ -215,11 +215,13 @@ class Step:
         if not isinstance(value, Static):
             assert isinstance(value, Chunk)
             return value.tensor
-        shape = value.shape
+        shape, constant, key = value.shape, value.constant, (value.key, axis, self.clock, chunk.inner)
         if axis < 0 or shape[axis] == 1:
             return self.static(value)
-        if value.constant is not None and (value.constant == value.constant.take([0], axis)).all():
-            one = self.static(replace(value, constant=value.constant.take([0], axis)))
+        if constant is not None and self.once(
+            ("flat", *key), lambda: (constant == constant.take([0], axis)).all()
+        ):
+            one = self.static(replace(value, constant=constant.take([0], axis)))
             if not stretched:
                 return one
             along = tuple(at for at in range(len(chunk.shape)) if at != chunk.axis)
@@ -231,5 +233,9 @@ class Step:
         if chunk.lead:
             raise CannotStream("it adds positions to a padded sequence")
         split = [math.prod(shape[: axis + 1]) // (self.length * chunk.inner), self.length, -1]
-        rows = tf.gather(self.static(value, lambda tensor: tf.reshape(tensor, split)), self.positions, axis=1)
-        return tf.reshape(rows, opened(shape, axis))
+
+        def rows() -> Tensor:
+            table = self.static(value, lambda tensor: tf.reshape(tensor, split))
+            return tf.reshape(tf.gather(table, self.positions, axis=1), opened(shape, axis))
+
+        return self.once(("rows", *key), rows)  # every block reads the same rotary tables

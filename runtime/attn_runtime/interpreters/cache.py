@@ -11,11 +11,13 @@ import numpy as np
 
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle.signature import Lengths, Signature
+from attn_runtime.device import system
 from attn_runtime.errors import AttnError
 
 # Each function returns a view of one tensor. A TFLite interpreter refuses to run while such a view is held.
 Views = Mapping[str, Callable[[], Array]]
 SPARE_POSITIONS = 64  # a sliding-window layer's cache holds at least this many more than the layer sees
+SMALL_BYTES = 16 << 20
 
 
 class Update(NamedTuple):
@@ -146,11 +148,23 @@ class KVCache:
             tensors[name]()[...] = array
         self._storage = tensors, self._storage[1]
 
+    def _shapes(self, sizes: Lengths) -> dict[str, tuple[int, ...]]:
+        step, names = self._step, {state.input for state in self._step.state}
+        return {spec.name: step.shape(spec, 1, (0, *sizes)) for spec in step.inputs if spec.name in names}
+
+    def require_room(self, sizes: Lengths) -> None:
+        """To grow, it is copied out of the interpreter and back. Linux would kill a process that cannot."""
+        now, grown = (4 * sum(map(math.prod, self._shapes(one).values())) for one in (self.sizes, sizes))
+        if grown > max(now, SMALL_BYTES) and 2 * grown - now > (available := system.available_memory()):
+            raise AttnError(
+                f"after {self.position} positions the cache needs {2 * grown - now >> 20} MiB more memory, "
+                f"and {available >> 20} MiB are free. Shorten the text, or close other programs."
+            )
+
     def unbind(self) -> None:
         """Move into arrays of its own. They are parts of one block, which is quicker to allocate."""
-        step, sizes, old = self._step, self.sizes, self._storage[0]
-        names = {state.input for state in step.state}
-        shapes = {spec.name: step.shape(spec, 1, (0, *sizes)) for spec in step.inputs if spec.name in names}
+        sizes, old = self.sizes, self._storage[0]
+        shapes = self._shapes(sizes)
         counts = [math.prod(shape) for shape in shapes.values()]
         parts = np.split(np.zeros(sum(counts), np.float32), np.cumsum(counts[:-1], dtype=int))
         new = {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts)}

@@ -140,6 +140,7 @@ class StepRunner:
                 # Empty slots cost time too, so there are none between a prompt's chunks.
                 spare = 0 if more_follow and count > 1 else max(MIN_SPARE, (at + count) // SPARE_SHARE)
                 sizes = self._cache_sizes(at + count, spare, cache.window)
+                cache.require_room(sizes)
         if POSITIONS in self.input_names:
             feed[POSITIONS] = np.minimum(np.arange(at, at + rows, dtype=np.int32), self.length - 1)[None]
         if WANTED in self.input_names:

@@ -69,21 +69,21 @@ def _streamed(model: Model, step: Signature, row: Arrays, whole: Arrays) -> Arra
 
 
 def _logits_at(model: Model, row: Arrays, expected: Arrays) -> Arrays:
-    """Only at the positions that are compared; zeros elsewhere.
+    """Only at the positions that are compared.
 
     In turn, one ends a prompt, is a step of its own, and comes before a draft that is then trimmed.
     """
     stream, sequences = model.runner.stream_for(row)
     (spec,), length = stream.signature.outputs, length_of(sequences)
-    logits = np.zeros((1, length, expected[spec.name].shape[2]), np.float32)
+    logits = np.empty((1, *expected[spec.name].shape[1:]), np.float32)
     for number, at in enumerate(kept_tokens(length, expected[spec.name].shape[1]).tolist()):
         if number % 3 and stream.position < at:
             stream.advance(piece(sequences, stream.position, at))
         if number % 3 == 2:
-            logits[:, at] = stream.feed(piece(sequences, at, at + MAX_WANTED))[spec.name][:, 0]
+            logits[:, number] = stream.feed(piece(sequences, at, at + MAX_WANTED))[spec.name][:, 0]
             stream.trim(stream.position - at - 1)
         else:
-            logits[:, at] = stream.advance(piece(sequences, stream.position, at + 1))[spec.name][:, 0]
+            logits[:, number] = stream.advance(piece(sequences, stream.position, at + 1))[spec.name][:, 0]
     return stream.outputs | {spec.name: logits}
 
 

@@ -10,13 +10,13 @@ import tensorflow as tf
 from onnx import TensorProto
 
 from attn_export.formats.onnx.graph import Graph, Value, int8_weights
-from attn_export.formats.stand_ins import StandInDialect, pack_nibbles
+from attn_export.formats.stand_ins import StandInDialect, group_scales, pack_nibbles, packed_columns
 from attn_export.model import scores
 from attn_export.model.original import Tensor
 from attn_export.quantize.plan import Norm, Projection
 from attn_export.sites.dialect import Operand
 
-INT4_BLOCK = 128
+INT4_BLOCK, INT4_ZERO = 128, 8
 MAX_FUSED_MASKED_ROWS = 4  # each masked row is a call of its own
 
 
@@ -24,6 +24,7 @@ class OnnxDialect(StandInDialect):
     native = frozenset(("Acos", "Asin", "Atan", "AvgPool3D", "Erf", "MaxPool3D", "Softplus", "Tan"))
     native |= {"Pack", "Pad", "PadV2", "Slice", "StridedSlice", "Transpose"}
 
+    int4_zero = INT4_ZERO
     _selections = 0  # between two, a graph has one free number of tokens
 
     def select_tokens(self, x: Tensor, places: Tensor, axis: int) -> Tensor:
@@ -93,6 +94,8 @@ class OnnxDialect(StandInDialect):
 
     def look_up_columns(self, ids: Tensor, projection: Projection) -> Tensor:
         weights, rank = projection.weights, len(ids.shape)
+        if weights.group:
+            return self.look_up(ids, weights)
 
         def emit(graph: Graph, indices: Value) -> Value:
             values, scales, zeros = (
@@ -165,11 +168,14 @@ def _quantize_tokens(graph: Graph, x: Value, shape: Sequence[int | None], select
 def _int4_product(graph: Graph, x: Value, projection: Projection) -> Value:
     weights = projection.weights
     inputs, outputs = weights.values.shape
-    blocks = -(-inputs // INT4_BLOCK)
-    unsigned = np.pad(weights.values.T, ((0, 0), (0, blocks * INT4_BLOCK - inputs))) + 8
-    kernel = graph.constant(pack_nibbles(unsigned).reshape(outputs, blocks, -1), weights.site)
-    # The operator wants a scale per block. Storing one per column and tiling it at load time is smaller.
-    column = graph.constant(np.reshape(np.asarray(weights.scales), (-1, 1)))
-    scales = graph.reshape(graph.node("Tile", column, graph.constant(np.array([1, blocks]))), [-1])
-    sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": INT4_BLOCK}
+    if weights.group:  # the Cast and the Tile are folded when the model loads
+        packed, size = packed_columns(weights, INT4_ZERO), weights.group
+        scales = graph.node("Cast", graph.constant(group_scales(weights)), to=TensorProto.FLOAT)
+    else:  # the operator wants whole groups all the same
+        size, column = INT4_BLOCK, graph.constant(np.reshape(np.asarray(weights.scales), (-1, 1)))
+        packed = pack_nibbles(np.pad(weights.values.T, ((0, 0), (0, -inputs % size))) + INT4_ZERO)
+        packed = packed.reshape(outputs, -1, size // 2)
+        scales = graph.node("Tile", column, graph.constant(np.array([1, -(-inputs // size)])))
+    kernel, scales = graph.constant(packed, weights.site), graph.reshape(scales, [-1])
+    sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": size}
     return graph.node("com.microsoft.MatMulNBits", x, kernel, scales, accuracy_level=4, **sizes)

@@ -29,6 +29,8 @@ class TFLiteDialect(StandInDialect):
                 return _convolution(graph, 5, [source, kernel, bias], graph.tensor(shape), Window())
             if weights.scales is None:
                 version, kernel = 1, _as_floats(graph, weights, weights.values.T)
+            elif weights.group:
+                version, kernel = 12, graph.grouped(weights)
             else:
                 version, kernel = 12, graph.constant(weights.values.T, weights.site, weights.scales, bits=4)
             return graph.operator(

@@ -10,7 +10,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from attn_export.formats.model_file import WEIGHTS_SUFFIX
-from attn_export.formats.stand_ins import pack_nibbles
+from attn_export.formats.stand_ins import group_scales, pack_nibbles
+from attn_export.quantize import spill
+from attn_export.quantize.plan import Stored
 from attn_runtime.arrays import Array
 
 _ARITHMETIC = (schema.AddOptionsT, schema.MulOptionsT, schema.SubOptionsT)
@@ -46,9 +48,20 @@ class Graph:
         buffer.data = (
             pack_nibbles(values) if bits == 4 else np.ascontiguousarray(values).view(np.uint8).ravel()
         )
+        spill.release()
         self.model.buffers.append(buffer)
         self.subgraph.tensors[index].buffer = len(self.model.buffers) - 1
         self.subgraph.tensors[index].name = site + WEIGHTS_SUFFIX if site else None
+        return index
+
+    def grouped(self, weights: Stored) -> int:
+        """int4 weights, [out, in], with a scale for each group of a row."""
+        scales = self.constant(group_scales(weights))
+        index = self.constant(weights.values.T, weights.site, bits=4)
+        self.subgraph.tensors[index].quantization = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+            details=schema.BlockwiseQuantizationT(scales, -1, weights.group),
+        )
         return index
 
     def operator(
@@ -110,6 +123,7 @@ class _Builder(flatbuffers.Builder):
 
     def CreateNumpyVector(self, values: Array) -> int:
         if values.dtype == np.uint8:  # a buffer, and those are distinct already
+            spill.release()
             self.Prep(8, values.size)  # for int64 constants, which LiteRT would copy, with a warning
             return int(super().CreateNumpyVector(values))
         key = values.dtype, values.tobytes()
@@ -151,6 +165,8 @@ def serialize(model: Any) -> bytes:
                 None if buffer.data is None or not len(buffer.data) else hashlib.sha256(buffer.data).digest()
             )
             tensor.buffer = _pooled(buffers, key, buffer)
+            if key and len(buffer.data) >= spill.LARGE_ARRAY:
+                spill.release()
         for operator in subgraph.operators:
             code = model.operatorCodes[operator.opcodeIndex]
             operator.opcodeIndex = _pooled(codes, (code.builtinCode, code.version), code)
@@ -163,4 +179,4 @@ def serialize(model: Any) -> bytes:
     shared = copy.copy(model)
     shared.subgraphs = [_sharing(subgraph, written) for subgraph in model.subgraphs]
     builder.Finish(shared.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
+    return bytes(memoryview(builder.Bytes)[builder.Head() :])

@@ -30,8 +30,8 @@ def _centred(projection: Projection) -> Projection:
     # In whole steps of about a deviation, which is close enough, and tells nothing of any one sample.
     step = np.exp2(np.floor(np.log2(np.maximum(variance, 1e-30)) / 2))
     centre = (np.rint(moments.mean / step) * step).astype(np.float32)
-    shift = centre.astype(np.float64) @ kernel
-    left = energy(shift + projection.bias) + float(variance @ np.square(kernel).sum(1))
+    shift = np.einsum("i,io->o", centre, kernel, dtype=np.float64)
+    left = energy(shift + projection.bias) + float(variance @ np.einsum("io,io->i", kernel, kernel))
     return centred_on(projection, centre) if energy(shift) > CANCELLED * left else projection
 
 

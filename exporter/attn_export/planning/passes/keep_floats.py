@@ -17,6 +17,5 @@ def keep_floats(plan: Plan, recipe: Recipe) -> Plan:
         if name in plan.wiring.raw and not one.moments.is_measured
     )
     asked = {} if recipe.is_quantized else dict.fromkeys(plan.names, f"the precision is {recipe.precision}")
-    return replace(
-        plan, floats=asked | dict.fromkeys(recipe.float_sites, BUDGET) | dict.fromkeys(unknown, RAW)
-    )
+    budgeted = (name for name in recipe.float_sites if name in plan.names)
+    return replace(plan, floats=asked | dict.fromkeys(budgeted, BUDGET) | dict.fromkeys(unknown, RAW))

@@ -7,7 +7,7 @@ import numpy as np
 from attn_export.planning.recipe import Recipe
 from attn_export.quantize.matrices import rotate_rows, rotation
 from attn_export.quantize.plan import Plan, Projection, Stored
-from attn_export.quantize.rounding import round_kernel, round_storage
+from attn_export.quantize.rounding import group_size, round_kernel, round_storage
 from attn_runtime.errors import AttnError
 
 TABLE_BLOCK, SPIKY = 32, 8  # a row is spiky if its peak is that many times its RMS
@@ -25,7 +25,8 @@ def _rounded(projection: Projection, recipe: Recipe) -> Stored:
         second *= np.outer(projection.gain, projection.gain)
     if block > 1:
         second = rotate_rows(rotate_rows(np.pad(second, (0, -len(second) % block)), block).T, block)
-    bits = 8 if projection.window or projection.is_table else recipe.bits(projection.weights.site)
+    needs_int8 = projection.window or (projection.is_table and not group_size(projection.kernel))
+    bits = 8 if needs_int8 else recipe.bits(projection.weights.site)
     return round_kernel(projection.weights, second, bits, recipe.limit_pairs and bits == 8)
 
 

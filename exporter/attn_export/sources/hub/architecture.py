@@ -59,6 +59,7 @@ class MLP:
     projections: Sequence[Dense]  # up, or the gate and up; then down
     activation: str
     is_gated: bool = False
+    inner: int | None = None  # the config's width, for estimates; the tensors decide
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from attn_export.model.original import Tensor
-from attn_export.streaming.rules.scores import numbered, table_of
+from attn_export.streaming.rules.scores import depends_on_distance, numbered, table_of
 from attn_export.streaming.step import Step
 from attn_export.streaming.values import CannotStream, Chunk, Scores, Static, Value, moved
 
@@ -48,10 +48,9 @@ def table(step: Step, value: Static, query: int, key: int) -> Scores:
 
 def is_by_distance(value: Static, query: int, key: int) -> bool:
     """Whether a constant depends, along two of its axes, only on how far the key is behind the query."""
-    if value.constant is None:
-        return False
-    pairs = np.moveaxis(value.constant, (query, key), (-2, -1))
-    return not np.tril(pairs[..., 1:, 1:] != pairs[..., :-1, :-1]).any()
+    return value.constant is not None and depends_on_distance(
+        np.moveaxis(value.constant, (query, key), (-2, -1))
+    )
 
 
 def per_pair(step: Step, operation: Any, values: Sequence[Value], reduced: Sequence[int]) -> Scores:

@@ -31,6 +31,12 @@ def numbered(step: Step, shape: Sequence[int], axes: Sequence[int]) -> Array:
     return np.arange(math.prod(heads)).reshape(heads)
 
 
+def depends_on_distance(pairs: Array) -> bool:
+    """Whether [..., queries, keys] changes only with how far the key is behind the query."""
+    is_view = pairs.strides[-2] == -pairs.strides[-1]
+    return is_view or not np.tril(pairs[..., 1:, 1:] != pairs[..., :-1, :-1]).any()
+
+
 def table_of(step: Step, value: Static, shape: Sequence[int], axes: tuple[int, int]) -> list[Tensor]:
     """A mask or a bias, [1, heads, new, keys]. Most depend on the distance alone, and need no positions."""
     queries, keys, length = shape[axes[0]], shape[axes[1]], step.length
@@ -45,7 +51,7 @@ def table_of(step: Step, value: Static, shape: Sequence[int], axes: tuple[int, i
         if value.constant is None
         else value.constant.reshape(shape).transpose(order).reshape(-1, queries, keys)
     )
-    if table is not None and queries == keys and not np.tril(table[:, 1:, 1:] != table[:, :-1, :-1]).any():
+    if table is not None and queries == keys and depends_on_distance(table):
         source = tf.constant(
             np.concatenate([table[:, :, 0].repeat(length // queries, 1), table[:, :1, -1]], 1)
         )

@@ -23,7 +23,12 @@ def describe(checkpoint: Checkpoint) -> Decoder:
         SLIDING: frequencies_of(checkpoint, depth, "rope_local_base_freq", 10_000, SLIDING, is_scaled=False),
     }
     activation = checkpoint.activation("hidden_activation", "gelu_pytorch_tanh")
-    mlp = MLP(denses(*llama.GATED, bias=False), activation, is_gated=True)
+    mlp = MLP(
+        denses(*llama.GATED, bias=False),
+        activation,
+        is_gated=True,
+        inner=checkpoint.size("intermediate_size", 9216),
+    )
 
     def norm(name: str) -> RMSNorm:
         return RMSNorm(name, epsilon, offset=1)

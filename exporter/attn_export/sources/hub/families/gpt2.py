@@ -18,7 +18,11 @@ def describe(checkpoint: Checkpoint) -> Decoder:
         denses("attn.c_attn", "attn.c_proj", is_transposed=True), heads, depth, window=Span()
     )
     activation = checkpoint.activation("activation_function", "gelu_new")
-    mlp = MLP(denses("mlp.c_fc", "mlp.c_proj", is_transposed=True), activation)
+    mlp = MLP(
+        denses("mlp.c_fc", "mlp.c_proj", is_transposed=True),
+        activation,
+        inner=checkpoint.size("n_inner", 4 * width),
+    )
     return Decoder(
         width,
         checkpoint.size("n_positions"),

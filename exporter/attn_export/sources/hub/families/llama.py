@@ -28,7 +28,11 @@ def attention(checkpoint: Checkpoint, bias: bool = False, depth: int | None = No
 
 def decoder(checkpoint: Checkpoint, attention: Attention, mlp_bias: bool = False) -> Decoder:
     epsilon = checkpoint.number("rms_norm_eps", 1e-6)
-    mlp = MLP(denses(*GATED, bias=mlp_bias), checkpoint.activation("hidden_act", "silu"), is_gated=True)
+    activation, inner = (
+        checkpoint.activation("hidden_act", "silu"),
+        checkpoint.size("intermediate_size", 11008),
+    )
+    mlp = MLP(denses(*GATED, bias=mlp_bias), activation, is_gated=True, inner=inner)
     blocks = alike(
         "layers",
         checkpoint.block_count(),

@@ -24,7 +24,8 @@ from attn_runtime.bundle.signature import BATCH, SEQ, Axis, Role, Signature, Ten
 from attn_runtime.errors import AttnError
 from attn_runtime.tasks.tokenizer import Tokenizer
 
-USUAL_CONTEXT = 1024
+USUAL_CONTEXT = 8192
+WHOLE_TOKENS = 1024  # the most that run as one pass, whose scores grow with the square
 IDS, LOGITS = "input_ids", "logits"
 
 
@@ -83,6 +84,7 @@ def language_model(checkpoint: Checkpoint, decoder: Decoder, options: Options) -
         task = replace(task, preprocessor=prompts_of(checkpoint, tokenizer))
     model = DecoderModel(checkpoint, decoder, "block", "final_norm")
     checkpoint.require_all_read(checkpoint.family.unused)
+    longest = min(signature.lengths[-1], WHOLE_TOKENS) if signature.only_streams else None
     no_text = "The checkpoint has no tokenizer.json, so the bundle takes ids only, and cannot `generate`."
     return Original(
         stem_of(checkpoint.name),
@@ -93,7 +95,8 @@ def language_model(checkpoint: Checkpoint, decoder: Decoder, options: Options) -
         task=task,
         notes=unapplied_settings(checkpoint) if tokenizer else (no_text,),
         tokenizer=definition,
-        read_text=partial(texts.running, tokenizer, signature.lengths[-1]) if tokenizer else None,
+        read_text=partial(texts.running, tokenizer, longest or signature.lengths[-1]) if tokenizer else None,
+        longest_sample=longest,
     )
 
 
@@ -105,7 +108,7 @@ def _signature(checkpoint: Checkpoint, decoder: Decoder, options: Options) -> Si
         )
     options.require_whole_model()
     streams = options.stream is not False
-    lengths = options.lengths or (min(decoder.context, USUAL_CONTEXT),)
+    lengths = options.lengths or (min(decoder.context, USUAL_CONTEXT if streams else WHOLE_TOKENS),)
     checkpoint.require_positions(lengths[-1], decoder.context)
     if streams and len(lengths) > 1:
         raise AttnError(
@@ -116,7 +119,10 @@ def _signature(checkpoint: Checkpoint, decoder: Decoder, options: Options) -> Si
         raise AttnError(f"--batch is {options.batch}; a language model writes one text at a time. Drop it.")
     batch, vocabulary = options.batch or 1, checkpoint.size("vocab_size")
     branches = (residual.branch for residual in decoder.blocks[0].residuals)
-    require_scores_fit(batch, max(one.heads for one in branches if isinstance(one, Attention)), lengths[-1])
+    if not streams:
+        require_scores_fit(
+            batch, max(one.heads for one in branches if isinstance(one, Attention)), lengths[-1]
+        )
     return Signature(
         (TensorSpec(IDS, "int32", (BATCH, SEQ), limit=vocabulary, role=Role.TOKENS),),
         (TensorSpec(LOGITS, "float32", (BATCH, SEQ, vocabulary), role=Role.LOGITS),),
