@@ -5,7 +5,21 @@ import sys
 from collections.abc import Callable, Iterator
 
 from attn_runtime.device import system
-from benchmarks import chat, costs, integer_only, keywords, plot, speech, streams, suites, tables, tasks, zoo
+from benchmarks import (
+    chat,
+    costs,
+    decoders,
+    integer_only,
+    keywords,
+    large_exports,
+    plot,
+    speech,
+    streams,
+    suites,
+    tables,
+    tasks,
+    zoo,
+)
 from benchmarks.tables import Row, markdown
 from benchmarks.workloads import BUILD, DEFAULT
 
@@ -24,7 +38,9 @@ _CONTESTS = (
     streams.steps,
     keywords.spotters,
     keywords.validation,
-    streams.decoders,
+    decoders.decoders,
+    decoders.decoder_instructions,
+    large_exports.large_exports,
     chat.chat,
     speech.speech,
     integer_only.integer_only,

@@ -2,18 +2,21 @@
 
 import statistics
 import time
+from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any
 
-import attn_export
 import attn_runtime
-from attn_runtime.console import captured
-from attn_runtime.interpreters.runtimes import FOR_FORMAT
 from benchmarks.corpus import sentences
-from benchmarks.streams import SMOLLM
+from benchmarks.decoders import FILES, MODELS, exported
+from benchmarks.decoding_worker import LlamaCpp
 from benchmarks.tables import Row
-from benchmarks.workloads import Workload
 
 TOKENS, TURNS, TALKS, PASSAGE_SENTENCES = 96, 5, 4, 8
+CHATML = (  # what the checkpoints' template makes of one message
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
 QUESTIONS = (
     "What does this passage say?",
     "Which rules does the passage state?",
@@ -41,7 +44,7 @@ def _rates(model: Any, prompts: list[str]) -> tuple[float, float]:
     """Tokens a second after the first, with drafts and without, in turns."""
     tokens, seconds = {True: 0, False: 0}, {True: 0.0, False: 0.0}
     for prompt in prompts:
-        for drafts in (True, False, False, True):
+        for drafts in (True, False):
             completion = model.generate([_user(prompt)], max_tokens=TOKENS, drafts=drafts)
             next(completion)
             first, began = len(completion.tokens), time.perf_counter()
@@ -75,15 +78,44 @@ def _first_tokens(model: Any) -> tuple[float, float]:
     return fifth, first
 
 
+def _peer_rate(path: Path, prompts: list[str], ours: Any) -> float:
+    """llama.cpp's best, with flash attention and without, and with its own drafts from the prompt."""
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    rates = []
+    for flash, guesses in ((False, 0), (True, 0), (False, 3), (True, 3)):
+        drafter = LlamaPromptLookupDecoding(3, guesses) if guesses else None
+        model, tokens, seconds = LlamaCpp(path, 1, flash, draft_model=drafter).model, 0, 0.0
+        for prompt in prompts:
+            ids, end = ours.tokenizer.ids(CHATML.format(prompt)), ours.tokenizer.ids("<|im_end|>")
+            written = model.generate(ids, temp=0)
+            next(written)
+            began = time.perf_counter()
+            tokens += sum(1 for _ in takewhile(lambda one: [one] != end, islice(written, TOKENS - 1)))  # noqa: B023
+            seconds += time.perf_counter() - began
+        rates.append(tokens / seconds)
+    return max(rates)
+
+
 def chat() -> list[Row]:
+    from benchmarks import llama_peer
+
     rows = []
-    for format in FOR_FORMAT:
-        if not (path := Workload("SmolLM2", SMOLLM).folder / f"{format}-int8").exists():
-            with captured(1, 2):
-                attn_export.export(SMOLLM, format=format, precision="int8", out=path)
-        model = attn_runtime.load(path, threads=1)
-        asked = [f"{passage}\n\n{question}" for passage, question in zip(_passages(), QUESTIONS, strict=True)]
-        figures = (*_rates(model, asked), *_rates(model, list(OPEN)), *_first_tokens(model))
-        names = ("passage", "passage_no_drafts", "open", "open_no_drafts", "fifth_turn_ms", "first_turn_ms")
-        rows.append({"runtime": model.runtime, **dict(zip(names, figures, strict=True))})
+    asked = [f"{passage}\n\n{question}" for passage, question in zip(_passages(), QUESTIONS, strict=True)]
+    names = ("passage", "passage_no_drafts", "open", "open_no_drafts", "fifth_turn_ms", "first_turn_ms")
+    for workload in MODELS:
+        for format, precision in FILES:
+            model = attn_runtime.load(exported(workload, format, precision)[0], threads=1)
+            figures = (*_rates(model, asked), *_rates(model, list(OPEN)), *_first_tokens(model))
+            rows.append(
+                {
+                    "model": workload.name,
+                    "file": f"{format} {precision}",
+                    **dict(zip(names, figures, strict=True)),
+                }
+            )
+        peer = llama_peer.converted(workload.source, "Q8_0", workload.folder)
+        rows.append(
+            {"model": workload.name, "file": "llama.cpp Q8_0", "passage": _peer_rate(peer, asked, model)}
+        )
     return rows

@@ -1,6 +1,7 @@
 """What the product itself costs: time and memory of each interface, on small and large models."""
 
 import json
+import resource
 import shutil
 import statistics
 import subprocess
@@ -8,7 +9,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
@@ -24,23 +27,38 @@ from benchmarks.workloads import BERT, BUILD, MINILM, SIX, SST2
 
 FOLDER = BUILD / "costs"
 _TOOL = (sys.executable, "-m", "attn_export")
-# A fresh parent, since a child's peak starts from that of the process that forked it.
-_TIMER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
-"""
+_PAGE = resource.getpagesize()
+
+
+def _resident_bytes(pid: int | str) -> int:
+    """Of a process and all its descendants."""
+    try:
+        children = [
+            one for file in Path(f"/proc/{pid}/task").glob("*/children") for one in file.read_text().split()
+        ]
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * _PAGE
+    except OSError:  # it has ended
+        return 0
+    return own + sum(map(_resident_bytes, children))
 
 
 def timed_command(what: str, *words: object) -> tuple[Row, str]:
     print(f"Timing {what}", file=sys.stderr)
-    printed = subprocess.run(
-        [sys.executable, "-c", _TIMER, *map(str, words)], capture_output=True, text=True, check=True
-    ).stdout
-    output, _, last = printed.rstrip().rpartition("\n")
-    seconds, megabytes = map(float, last.split())
-    return {"what": what, "seconds": seconds, "peak_mb": megabytes}, output
+    with TemporaryFile("w+") as output:
+        began, peak = time.perf_counter(), 0
+        process = subprocess.Popen(list(map(str, words)), stdout=output)
+        while process.poll() is None:
+            peak = max(peak, _resident_bytes(process.pid))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.02)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        output.seek(0)
+        return {
+            "what": what,
+            "seconds": time.perf_counter() - began,
+            "peak_mb": peak / 1e6,
+        }, output.read().rstrip()
 
 
 def _call(what: str, call: Callable[..., object], *args: object, **kwargs: object) -> Row:

@@ -1,7 +1,11 @@
-"""Child process that runs streams: `MODE THREADS FILE...`, where MODE is `race`, `memory` or `endless`."""
+"""Child process that runs streams: `MODE THREADS FILE...`, with one of `main`'s modes."""
+
+from __future__ import annotations
 
 import json
+import os
 import statistics
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -17,7 +21,8 @@ from attn_runtime.device import system
 from attn_runtime.interpreters import runtimes
 from attn_runtime.model import load
 
-CONTEXT, CONTEXTS, WRITTEN, ROUNDS = 1024, (128, 512), 32, 7
+CONTEXT, CONTEXTS, WRITTEN, ROUNDS = 1024, (128, 512), 32, 3
+COUNTED = 8  # tokens written under emulation
 ENDLESS = 100_000
 FLASH = ", flash attention"
 
@@ -25,8 +30,7 @@ FLASH = ", flash attention"
 class Ours:
     def __init__(self, path: Path, threads: int) -> None:
         model = load(path, threads=threads)
-        model.tokenizer.encode("text", CONTEXT, True)  # the peer holds its vocabulary too
-        self._stream = model.stream()
+        self.model, self._stream = model, model.stream()
         self.reset = self._stream.reset
 
     def logits(self, ids: Array) -> Array:
@@ -34,22 +38,23 @@ class Ours:
 
 
 class LlamaCpp:
-    def __init__(self, path: Path, threads: int, flash: bool) -> None:
+    def __init__(self, path: Path, threads: int, flash: bool, **settings: Any) -> None:
         import llama_cpp
 
-        self._model = llama_cpp.Llama(
+        self.model = llama_cpp.Llama(
             str(path),
             n_ctx=CONTEXT,
             n_threads=threads,
             n_threads_batch=threads,
             flash_attn=flash,
             verbose=False,
+            **settings,
         )
-        self._last, self.reset = llama_cpp.llama_get_logits_ith, self._model.reset
+        self._last, self.reset = llama_cpp.llama_get_logits_ith, self.model.reset
 
     def logits(self, ids: Array) -> Array:
-        self._model.eval(ids.tolist())
-        return np.ctypeslib.as_array(self._last(self._model.ctx, -1), (self._model.n_vocab(),)).copy()
+        self.model.eval(ids.tolist())
+        return np.ctypeslib.as_array(self._last(self.model.ctx, -1), (self.model.n_vocab(),)).copy()
 
 
 def opened(name: str, threads: int) -> Ours | LlamaCpp:
@@ -73,9 +78,9 @@ def _rates(writer: Ours | LlamaCpp, context: int) -> dict[str, float]:
     }
 
 
-def _race(writers: list[Ours | LlamaCpp]) -> list[dict[str, float]]:
+def _race(writers: list[Ours | LlamaCpp], contexts: tuple[int, ...]) -> list[dict[str, float]]:
     rates: list[dict[str, list[float]]] = [defaultdict(list) for _ in writers]
-    for context in CONTEXTS * ROUNDS:  # in turns, so that all meet the same noise
+    for context in contexts * ROUNDS:  # in turns, so that all meet the same noise
         for writer, own in zip(writers, rates, strict=True):
             for name, rate in _rates(writer, context).items():
                 own[name].append(rate)
@@ -92,6 +97,8 @@ def _memory(name: str, threads: int) -> dict[str, float]:
     reset.write_text("5")  # the peak starts again from here
     before, began = system.peak_memory(), time.perf_counter()
     writer = opened(name, threads)
+    if isinstance(writer, Ours):  # the peer holds its vocabulary too
+        writer.model.tokenizer.encode("text", CONTEXT, True)
     writer.logits(np.ones(1, np.int32))
     load_ms = 1e3 * (time.perf_counter() - began)
     _rates(writer, CONTEXTS[-1])
@@ -102,6 +109,18 @@ def _memory(name: str, threads: int) -> dict[str, float]:
         "peak_mb": (peak - before) / 1e6,
         "held_mb": (system.peak_memory() - before) / 1e6,
     }
+
+
+def _count(writer: Ours | LlamaCpp) -> None:
+    """icount.c reports at each getppid: after a warm-up, a prompt, and the tokens written after it."""
+    ids = np.random.default_rng(0).integers(100, 40_000, CONTEXTS[0] + 1 + COUNTED, np.int32)
+    writer.logits(ids[:2])
+    writer.reset()
+    for pieces in ([ids[: CONTEXTS[0]]], [ids[CONTEXTS[0], None]], ids[-COUNTED:, None]):
+        os.getppid()
+        for piece in pieces:
+            writer.logits(piece)
+    os.getppid()
 
 
 def _growth_mb(bundle: str, threads: int) -> float:
@@ -123,9 +142,18 @@ def _growth_mb(bundle: str, threads: int) -> float:
 def main(mode: str, threads: str, *files: str) -> Any:
     if mode == "endless":
         return _growth_mb(files[0], int(threads))
+    if mode == "count":
+        return _count(opened(files[0], 1))
     if mode == "memory":
         return _memory(files[0], int(threads))
-    return _race([opened(file, int(threads)) for file in files])
+    return _race(
+        [opened(file, int(threads)) for file in files], CONTEXTS[:1] if mode == "short_race" else CONTEXTS
+    )
+
+
+def worker(mode: str, threads: int, *names: str) -> Any:
+    words = [sys.executable, "-m", "benchmarks.decoding_worker", mode, str(threads), *names]
+    return json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
 
 
 if __name__ == "__main__":

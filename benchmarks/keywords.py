@@ -19,8 +19,9 @@ from attn_runtime.verify.measures import decibels, energy
 from benchmarks import arm
 from benchmarks.contest import Entry, ours, stock
 from benchmarks.costs import timed_command
+from benchmarks.decoding_worker import worker
 from benchmarks.small_models import keywords
-from benchmarks.streams import mean_ms, worker
+from benchmarks.streams import mean_ms
 from benchmarks.tables import Row
 from benchmarks.workloads import Workload
 

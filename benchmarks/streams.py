@@ -1,9 +1,6 @@
-"""Streams: one step of a Keras model beside the whole window, and a language model beside llama.cpp."""
+"""Streams: one step of a Keras model beside the whole window."""
 
-import json
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,20 +15,14 @@ import attn_runtime
 from attn_runtime.arrays import Array, Arrays
 from attn_runtime.bundle import vectors
 from attn_runtime.interpreters.backends import open_interpreter
-from attn_runtime.interpreters.runtimes import FOR_FORMAT
-from attn_runtime.tasks.tokenizer import Tokenizer
-from attn_runtime.verify.measures import decibels, divergences, energy
+from attn_runtime.verify.measures import decibels, energy
 from benchmarks.contest import Entry, ours, stock
-from benchmarks.corpus import sentences
-from benchmarks.costs import timed_command
-from benchmarks.decoding_worker import FLASH, opened
+from benchmarks.decoding_worker import worker
 from benchmarks.tables import Row
 from benchmarks.workloads import Workload
 
 CONTEXT, WIDTH, BLOCKS, HEADS, CHANNELS = 256, 256, 4, 4, 9
 ROUNDS, STEPS = 15, 16
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PASSAGES, PASSAGE_TOKENS, PROMPT_TOKENS = 4, 512, 128
 
 
 def _readings(count: int, seed: int) -> Array:
@@ -125,51 +116,3 @@ def steps() -> list[Row]:
     expected = np.concatenate([answer["next"] for answer in recorded[vectors.ORIGINAL]])
     pairs = zip(ours(workload, stream=True), stock(workload, ("TFLite dynamic", "ORT dynamic")), strict=True)
     return [_against_the_window(*pair, feeds, expected) for pair in pairs]
-
-
-def worker(mode: str, threads: int, *names: str) -> Any:
-    words = [sys.executable, "-m", "benchmarks.decoding_worker", mode, str(threads), *names]
-    return json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
-
-
-def _agreement(name: str, passages: Array, expected: list[Array]) -> Row:
-    """Each passage starts as a prompt, and goes on a token at a time."""
-    writer, found, same = opened(name, 2), [], []
-    for ids, wanted in zip(passages, expected, strict=True):
-        writer.reset()
-        pieces = np.split(ids, range(PROMPT_TOKENS, len(ids)))
-        got = np.array([writer.logits(piece) for piece in pieces])
-        found.append(divergences(wanted.astype(np.float64), got.astype(np.float64)))
-        same.append(wanted.argmax(-1) == got.argmax(-1))
-    return {"kl": f"{np.mean(found):.4f}", "same_top_token": f"{np.mean(same):.1%}"}
-
-
-def decoders() -> list[Row]:
-    """The exports get no data, as a user's first would. Only this measurement reads the passages."""
-    from benchmarks import llama_peer
-
-    workload, rows = Workload("SmolLM2", SMOLLM), {}
-    for format, precision in (*((format, "int8") for format in FOR_FORMAT), ("tflite", "int4")):
-        path = workload.folder / f"{format}-{precision}"
-        words = (sys.executable, "-m", "attn_export", format, SMOLLM, f"--{precision}", "--out", path)
-        cost = {
-            f"export_{key}": value
-            for key, value in timed_command(path.name, *words)[0].items()
-            if key != "what"
-        }
-        rows[str(path)] = {"file": f"{format} {precision}", "mb": Entry("", format, path).megabytes, **cost}
-    peer = llama_peer.converted(SMOLLM, workload.folder / "q8_0.gguf")
-    for ending in ("", FLASH):
-        rows[f"{peer}{ending}"] = {"file": f"llama.cpp Q8_0{ending}", "mb": peer.stat().st_size / 1e6}
-
-    original = workload.original
-    ids = Tokenizer(original.tokenizer or "").ids(" ".join(sentences()[500:]))
-    passages = np.array(ids[: PASSAGES * PASSAGE_TOKENS], np.int32).reshape(PASSAGES, -1)
-    expected = [
-        original.expected({"input_ids": one[None]})["logits"][0, PROMPT_TOKENS - 1 :] for one in passages
-    ]
-    for (name, row), rates in zip(rows.items(), worker("race", 1, *rows), strict=True):
-        row |= rates | _agreement(name, passages, expected) | worker("memory", 1, name)
-        # Idle threads spin, so with two each engine has a process of its own.
-        row |= {f"{key}_2_threads": rate for key, rate in worker("race", 2, name)[0].items() if "128" in key}
-    return list(rows.values())

@@ -79,6 +79,7 @@ KINDS = {
         decoder(path, "gemma3", max_position_embeddings=160),
         {"precision": "int8"},
     ),
+    "int4, in groups and tied": lambda path: (decoder(path, "gemma3"), {"precision": "int4", "min_snr": 6}),
     "images": lambda path: (checkpoint(path, "vit"), {"precision": "int8"}),
     "audio": lambda path: (checkpoint(path, "whisper"), {"precision": "int8"}),
 }
@@ -119,7 +120,7 @@ def test_every_kind_of_file(export, tmp_path, format, kind):
     board = ("pi4", "pi5")[list(KINDS).index(kind) % 2]  # without and with dot products
     assert_passes(
         check_emulated(bundle, board, "bookworm", None, None),
-        RUNTIMES[format][: 1 if kind in ("int4", "integer-only ViT") else None],
+        RUNTIMES[format][: 1 if kind.startswith(("int4", "integer-only ViT")) else None],
     )
     if format == "tflite" and kind in ("text encoder", "masked integer-only", "convolutions"):
         assert_passes(check_emulated(bundle, "pi3", "bookworm-32", None, None), ["tflite-runtime"])

@@ -23,7 +23,7 @@ MARGINS_DB = (0.5, 2.0, 5.0)  # over the threshold: held-out samples and real ke
 GAINS_DB = (3.0, 3.0, 6.0, 12.0, math.inf)  # of each further attempt over the one before
 SPARE_DB, QUICK_SAMPLES = 6.0, 6  # a plan made for speed must pass by this much, on this many samples
 RANKING_WORK, MIN_RANKING_SAMPLES = 2e12, 3  # multiply-adds; about a minute's
-INT8_SHARE = 1 / 6  # of an int4 file's weights; it then has under 5 bits for each, as llama.cpp's Q4_0 has
+INT8_SHARE = 0.1  # of an int4 file's weights, which keeps a language model within llama.cpp's Q4_0
 PROBED_SAMPLES = 4
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.resources import files
 from itertools import islice
 
 import numpy as np
@@ -27,7 +28,7 @@ from attn_runtime.bundle.task import Text
 from attn_runtime.bundle.transcription import Transcription
 from attn_runtime.errors import AttnError
 
-OWN_TOKENS, PASSAGE_TOKENS, OWN_CLIPS = 2048, 128, 6
+OWN_TOKENS, PROSE_TOKENS, PASSAGE_TOKENS, OWN_CLIPS = 2048, 1536, 128, 6
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ def _own_samples(original: Original, seed: int) -> list[Arrays]:
     ids = (spec.limit or 1) ** np.random.default_rng(seed).uniform(0.25, 1, (OWN_TOKENS // length, 1, length))
     if original.read_text and not is_decoder:  # [CLS] and [SEP] are the loudest of all
         ids[..., [0, -1]] = next(original.read_text(["a"], []))[spec.name][0, [0, -1]]
+    if original.read_text and is_decoder:  # prose takes the place of most, as it shows which errors matter
+        prose = files("attn_export.data").joinpath("passages.txt").read_text("utf-8").splitlines()
+        tokens = np.concatenate([one[spec.name][0] for one in original.read_text(prose, [])])[:PROSE_TOKENS]
+        ids.flat[: len(tokens)] = tokens
     return [inputs.validate(signature, {spec.name: row.astype(spec.dtype)})[0] for row in ids]
 
 

@@ -21,6 +21,7 @@ class Stored:
     scales: Array | None = None  # [columns] or [groups, columns]
     bits: int = 8
     mixing: Array | None = None  # of a table: it was rotated, and this matrix turns each block of a row back
+    remainder: Stored | None = None  # what rounding left of the first columns, rounded too; then one of zeros
 
     @property
     def group(self) -> int | None:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-import scipy.linalg
 
 from attn_export.quantize.matrices import damped, slabs
 from attn_export.quantize.plan import Stored
@@ -12,7 +11,7 @@ from attn_runtime.arrays import Array
 
 # AVX2 without VNNI adds each two neighbouring uint8 x int8 products in 16 bits, which can saturate.
 MAX_PAIR_SUM = 128  # 255 * 128 fits, whatever the activations are
-GROUPS = (64, 32)  # int4 weights that share a scale: the first that divides the input. XNNPACK needs 32s.
+GROUP = 32  # int4 weights that share a scale; the fewest that XNNPACK takes
 _PANEL, _STRIP = 256, 16  # rows whose feedback is applied in one matrix product
 _COLUMN_CLIPS, _GROUP_CLIPS = np.linspace(0.4, 1.0, 13), np.linspace(0.82, 1.06, 5)
 _HALF = np.finfo(np.float16)
@@ -64,8 +63,8 @@ def _group_scales(matrix: Array, size: int) -> Array:
 def group_size(kernel: Array) -> int | None:
     """None if the groups would not be whole, or their scales would leave fp16's range."""
     peak = max(kernel.max(), -kernel.min())
-    fits = 1024 * _HALF.tiny < peak < _HALF.max
-    return next((size for size in GROUPS if fits and len(kernel) % size == 0), None)
+    fits = 64 * _HALF.tiny < peak < _HALF.max
+    return GROUP if fits and len(kernel) % GROUP == 0 else None
 
 
 class Feedback(NamedTuple):
@@ -76,9 +75,10 @@ class Feedback(NamedTuple):
     def of(cls, covariance: Array) -> Feedback:
         """GPTQ's LDL form, which needs one Cholesky factor of the input covariance and no inverse."""
         backwards = np.argsort(-np.diag(covariance), kind="stable")[::-1]
-        matrix = damped(covariance[np.ix_(backwards, backwards)], 0.01)
-        factor = scipy.linalg.cholesky(matrix.T, overwrite_a=True, check_finite=False)[::-1, ::-1]
-        return cls(backwards[::-1], np.ascontiguousarray(factor / np.diag(factor)[:, None], np.float32))
+        factor = np.linalg.cholesky(damped(covariance.take(backwards, 0).take(backwards, 1), 0.01))[
+            ::-1, ::-1
+        ]
+        return cls(backwards[::-1], np.ascontiguousarray((factor / np.diag(factor)).T, np.float32))
 
 
 def round_with_feedback(

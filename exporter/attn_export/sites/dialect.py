@@ -1,7 +1,7 @@
 """How planned operations are decomposed. This class is plain TensorFlow; each format overrides parts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -57,7 +57,13 @@ class Dialect:
     native: frozenset[str] = frozenset()  # operators that the format has, which need no decomposition
 
     def project(self, x: Tensor, projection: Projection, keep: Tensor | None = None) -> Tensor:
-        return self.multiply(self.condition(x, projection, keep), projection)
+        x = self.condition(x, projection, keep)
+        y, remainder = self.multiply(x, projection), projection.weights.remainder
+        if not remainder:
+            return y
+        count = remainder.values.shape[1]
+        more = self.multiply(x, replace(projection, weights=remainder, bias=np.zeros(count, np.float32)))
+        return y + tf.pad(more, [(0, 0)] * (len(x.shape) - 1) + [(0, y.shape[-1] - count)])
 
     def condition(self, x: Tensor, projection: Projection, keep: Tensor | None) -> Tensor:
         """Centre, smooth and rotate."""
@@ -148,6 +154,8 @@ class Dialect:
     def look_up_tied(self, ids: Tensor, projection: Projection, width: int) -> Tensor:
         """Rows of a table that is also a projection, and is stored as that was conditioned."""
         rows, block = self.look_up_columns(ids, projection), projection.rotation
+        if remainder := projection.weights.remainder:
+            rows += self.look_up(tf.minimum(ids, remainder.values.shape[1] - 1), remainder)
         if block > 1:
             rows = _mixed(rows, rotation(block).T)
             rows = rows[..., :width] if rows.shape[-1] > width else rows

@@ -11,6 +11,7 @@ from attn_export.quantize.rounding import group_size, round_kernel, round_storag
 from attn_runtime.errors import AttnError
 
 TABLE_BLOCK, SPIKY = 32, 8  # a row is spiky if its peak is that many times its RMS
+FREQUENT_PART = 8
 
 
 def _halved(stored: Stored) -> Stored:
@@ -27,7 +28,17 @@ def _rounded(projection: Projection, recipe: Recipe) -> Stored:
         second = rotate_rows(rotate_rows(np.pad(second, (0, -len(second) % block)), block).T, block)
     needs_int8 = projection.window or (projection.is_table and not group_size(projection.kernel))
     bits = 8 if needs_int8 else recipe.bits(projection.weights.site)
-    return round_kernel(projection.weights, second, bits, recipe.limit_pairs and bits == 8)
+    rounded = round_kernel(projection.weights, second, bits, recipe.limit_pairs and bits == 8)
+    if not (projection.is_table and rounded.group):
+        return rounded
+    # Vocabularies start with their frequent tokens, which cause most of the error. They get four more bits.
+    first = slice(projection.kernel.shape[1] // FREQUENT_PART)
+    left = (
+        projection.kernel[:, first]
+        - replace(projection, weights=rounded).columns(first).weights.dequantized()
+    )
+    remainder = round_kernel(Stored(rounded.site, np.pad(left, ((0, 0), (0, 1)))), second, 4, False)
+    return replace(rounded, remainder=remainder if remainder.group else None)
 
 
 def _rounded_table(table: Stored) -> Stored:
