@@ -39,9 +39,9 @@ def coverage_of(survey: Survey, plan: Plan | IntegerPlan, model: ModelFile) -> C
     byte_share = sum(sizes[name] for name in integers) / model.bytes
     if isinstance(plan, IntegerPlan):
         return Coverage(byte_share, 1.0, ())
-    work = sum(cost.multiply_adds for cost in survey.costs) or 1
+    work = sum(cost.multiply_adds for cost in survey.usual_costs) or 1
     by_reason: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
-    for cost in survey.costs:
+    for cost in survey.usual_costs:
         if reason := cost.reason or plan.floats.get(cost.name):
             size = cost.bytes if cost.reason else sizes.get(cost.name, 0)
             by_reason[reason].append((min(size / model.bytes, 1), cost.multiply_adds / work, cost.name))

@@ -38,7 +38,9 @@ def footprints(draft: Draft, one: Candidate, progress: Progress) -> tuple[Footpr
             files.append((described(draft, FLOAT, content)[0], content))
     with ExitStack() as stack:
         models = [stack.enter_context(loaded(draft, *file, threads=1)) for file in files]
-        rounds = [[time_model(model, SECONDS)[-1] for model in models] for _ in range(ROUNDS)]
+        rounds = [
+            [time_model(model, SECONDS)[-1] for model in models] for _ in range(ROUNDS if models[1:] else 1)
+        ]
     what = "a step" if draft.original.signature.only_streams else "a call"
     if rounds[0][0].length and draft.original.signature.axes:
         what += f" at length {rounds[0][0].length}"

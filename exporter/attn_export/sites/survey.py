@@ -17,7 +17,7 @@ from attn_export.options import MAX_SCORE_BYTES
 from attn_export.quantize.plan import Plan, Wiring
 from attn_export.sites.attention import AttentionSite
 from attn_export.sites.convolution import ConvolutionSite
-from attn_export.sites.costs import Cost, costs_of
+from attn_export.sites.costs import SCORES, Cost, costs_of
 from attn_export.sites.dense import DenseSite
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.embedding import TableSite
@@ -46,6 +46,16 @@ class Survey:
     sites: tuple[Site, ...]
     wiring: Wiring
     costs: tuple[Cost, ...]  # in the longest graph
+
+    @property
+    def usual_costs(self) -> list[Cost]:
+        """A language model's scores would dominate its full context, which few texts reach."""
+        longest = self.original.longest_sample
+        share = longest / self.original.signature.lengths[-1] if longest else 1
+        return [
+            replace(one, multiply_adds=round(one.multiply_adds * share)) if one.reason == SCORES else one
+            for one in self.costs
+        ]
 
     def site_calls(self, plan: Plan, dialect: Dialect) -> list[tuple[Any, Callable[..., Any]]]:
         return [(site.layer, partial(site.run, plan, dialect)) for site in self.sites]

@@ -20,7 +20,7 @@ from attn_runtime.verify.parity import Case
 
 
 def _main(mode: str, bundle: str, variant: str, file: str, runtime: str | None = None) -> None:
-    model = load(bundle, variant=variant, runtime=runtime, threads=1)
+    model = load(bundle, variant=variant, runtime=runtime)
     recorded = vectors.unpack(Path(file).read_bytes())
     cases = list(map(Case, recorded[vectors.INPUT], recorded[vectors.ORIGINAL]))
     actual = (answers(model, case.inputs, case.expected) for case in cases)
