@@ -38,8 +38,10 @@ def surveyed(source):
 @pytest.mark.slow
 def test_the_context_is_the_checkpoints_own_and_right_past_what_the_export_judges(export, tmp_path, format):
     folder = decoder(tmp_path, "gemma3", max_position_embeddings=32_768, sliding_window=700)
-    stream, given = attn_runtime.load(export(folder, format=format).bundle).stream(), ids(1, 3000)
+    result = export(folder, format=format)
+    stream, given = attn_runtime.load(result.bundle).stream(), ids(1, 3000)
     assert stream.limit == 8192
+    assert "The context is 8,192 tokens, of the checkpoint's 32,768" in result.notes[-1]
     expected = open_source(folder, Options(), None).expected(given)["logits"]
     assert snr(expected[:, -1:], stream.advance(given)["logits"]) > 80
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from attn_export.bundle.provenance import recorded_options, recorded_source
-from attn_export.data.cases import answers_to
 from attn_export.data.dataset import Data, open_data, require_table
 from attn_export.options import CustomObjects
 from attn_export.progress import Progress
@@ -51,6 +50,7 @@ def rebuilt(
 ) -> Iterator[Survey]:
     """The bundle's original, proved to be the same by its recorded answers."""
     source = recorded_source(bundle) if source is None else source
+    from attn_export.data.cases import answers_to
     from attn_export.model.patches import preserved
     from attn_export.sites.survey import take_survey
     from attn_export.sources.loader import open_source

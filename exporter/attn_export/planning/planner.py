@@ -36,7 +36,7 @@ PASSES = (*EXACT_PASSES, round_weights, fold_norms)  # folding comes last, as it
 
 
 def _set_aside(part: Plan, draft: Plan) -> Plan:
-    """Whatever a part does not share with the draft leaves memory."""
+    """New weights leave memory. New statistics are dropped for the draft's, as nothing reads them."""
     projections = {
         name: replace(one, weights=one.weights.spilled(), moments=draft.projections[name].moments)
         for name, one in part.projections.items()
@@ -69,12 +69,9 @@ def with_int8(draft: Plan, recipe: Recipe, plan: Plan, names: Sequence[str]) -> 
     for part in (one for one in draft.parts() if not set(names).isdisjoint(one.names)):
         for rewrite in BASIS_PASSES:
             part = rewrite(part, wider)
-        chosen = replace(
-            part, projections={name: one for name, one in part.to_round.items() if name in names}
-        )
-        for name, one in _set_aside(
-            round_weights(condition(chosen, wider), wider), draft
-        ).projections.items():
+        chosen = {name: one for name, one in part.projections.items() if name in names}
+        part = round_weights(condition(replace(part, projections=chosen), wider), wider)
+        for name, one in _set_aside(part, draft).projections.items():
             plan = plan.updated({name: replace(plan.projections[name], weights=one.weights)})
     return plan
 

@@ -54,9 +54,8 @@ class _Probe(Dialect):
         def looked_up(handle: Tensor) -> Tensor:
             def backward(gradient: Tensor) -> Tensor:
                 if name in self._rounded:
-                    self._weigh(
-                        name, gradient, Dialect().look_up_tied(ids, self._rounded[name], width) - rows
-                    )
+                    rounded = Dialect().look_up_tied(ids, self._rounded[name], width)
+                    self._weigh(name, gradient, rounded - rows)
                 return handle
 
             return rows, backward

@@ -28,6 +28,10 @@ class Stored:
         """How many rows share a scale, unless all do."""
         return None if self.scales is None or self.scales.ndim == 1 else len(self.values) // len(self.scales)
 
+    def columns(self, chosen: slice) -> Stored:
+        scales = None if self.scales is None else self.scales[..., chosen]
+        return replace(self, values=self.values[:, chosen], scales=scales)
+
     def dequantized(self) -> Array:
         if self.scales is None:
             return self.values.astype(np.float32, copy=False)
@@ -84,10 +88,7 @@ class Projection:
         return replace(self, weights=replace(self.weights, values=kernel.astype(np.float32, copy=False)))
 
     def columns(self, chosen: slice) -> Projection:
-        stored = self.weights
-        scales = None if stored.scales is None else stored.scales[..., chosen]
-        weights = replace(stored, values=stored.values[:, chosen], scales=scales)
-        return replace(self, weights=weights, bias=self.bias[chosen])
+        return replace(self, weights=self.weights.columns(chosen), bias=self.bias[chosen])
 
 
 @dataclass(frozen=True)

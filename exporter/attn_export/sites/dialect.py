@@ -88,7 +88,7 @@ class Dialect:
             step = tf.maximum((high - low) / 255, 1e-30)
             x = tf.round(x / step) * step
         parts = [
-            tf.tensordot(x, projection.columns(part).weights.dequantized(), 1)
+            tf.tensordot(x, projection.weights.columns(part).dequantized(), 1)
             for part in slabs(projection.kernel)
         ]
         spill.release()

@@ -215,12 +215,11 @@ class Step:
         if not isinstance(value, Static):
             assert isinstance(value, Chunk)
             return value.tensor
-        shape, constant, key = value.shape, value.constant, (value.key, axis, self.clock, chunk.inner)
+        shape, constant = value.shape, value.constant
         if axis < 0 or shape[axis] == 1:
             return self.static(value)
-        if constant is not None and self.once(
-            ("flat", *key), lambda: (constant == constant.take([0], axis)).all()
-        ):
+        key = value.source.ref(), axis, self.clock, chunk.inner
+        if constant is not None and self.once(key, lambda: (constant == constant.take([0], axis)).all()):
             one = self.static(replace(value, constant=constant.take([0], axis)))
             if not stretched:
                 return one

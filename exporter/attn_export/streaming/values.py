@@ -1,7 +1,7 @@
 """What stands in a step for each tensor of the whole sequence."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,11 +45,6 @@ class Static:
 
     source: Tensor  # in the whole sequence's graph
     constant: Array | None
-
-    @property
-    def key(self) -> Hashable:
-        """The same for all uses of one tensor."""
-        return object() if self.source is None else (self.source.ref(), id(self.constant))
 
     @property
     def shape(self) -> tuple[int, ...]:

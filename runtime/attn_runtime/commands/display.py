@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from attn_runtime.commands.doctor import Diagnosis
     from attn_runtime.commands.tuner import TuneResult
     from attn_runtime.verify.device_check import CheckResult
-    from attn_runtime.verify.parity import Parity
+    from attn_runtime.verify.parity import Parity, divergence_limit
 
 
 def show(result: Any, as_text: Callable[[Any], str], as_json: bool) -> None:
@@ -55,11 +55,18 @@ def parity_text(parity: Parity, drift: dict[str, float] | None = None) -> str:
     return "\n".join(lines)
 
 
+def threshold_text(parity: Parity, min_snr: float) -> str:
+    meaning = (
+        f" (a KL divergence of {divergence_limit(min_snr):.2g})" if "kl_divergence" in parity.task else ""
+    )
+    return f"threshold {min_snr:g} dB{meaning}"
+
+
 def check_text(result: CheckResult) -> str:
     return (
         f"{'PASS' if result.passed else 'FAIL'}  {result.variant} on {result.runtime}, {result.core}: "
-        f"{result.parity.samples} samples ({result.samples_origin}), threshold {result.min_snr:g} dB\n"
-        + parity_text(result.parity, result.drift_snr_db)
+        f"{result.parity.samples} samples ({result.samples_origin}), "
+        f"{threshold_text(result.parity, result.min_snr)}\n" + parity_text(result.parity, result.drift_snr_db)
     )
 
 

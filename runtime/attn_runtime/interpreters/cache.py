@@ -153,11 +153,11 @@ class KVCache:
         return {spec.name: step.shape(spec, 1, (0, *sizes)) for spec in step.inputs if spec.name in names}
 
     def require_room(self, sizes: Lengths) -> None:
-        """To grow, it is copied out of the interpreter and back. Linux would kill a process that cannot."""
+        """To grow, it is copied out of the interpreter, which then allocates anew before it frees."""
         now, grown = (4 * sum(map(math.prod, self._shapes(one).values())) for one in (self.sizes, sizes))
-        if grown > max(now, SMALL_BYTES) and 2 * grown - now > (available := system.available_memory()):
+        if grown > max(now, SMALL_BYTES) and 2 * grown > (available := system.available_memory()):
             raise AttnError(
-                f"after {self.position} positions the cache needs {2 * grown - now >> 20} MiB more memory, "
+                f"after {self.position} positions the cache needs {2 * grown >> 20} MiB more memory, "
                 f"and {available >> 20} MiB are free. Shorten the text, or close other programs."
             )
 

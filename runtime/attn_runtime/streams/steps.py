@@ -138,7 +138,8 @@ class StepRunner:
                 misfits = misfits or is_loose or size < min(at + count, most)
             if misfits:
                 # Empty slots cost time too, so there are none between a prompt's chunks.
-                spare = 0 if more_follow and count > 1 else max(MIN_SPARE, (at + count) // SPARE_SHARE)
+                is_chunk = more_follow and count > MAX_WANTED
+                spare = 0 if is_chunk else max(MIN_SPARE, (at + count) // SPARE_SHARE)
                 sizes = self._cache_sizes(at + count, spare, cache.window)
                 cache.require_room(sizes)
         if POSITIONS in self.input_names:

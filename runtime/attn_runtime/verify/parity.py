@@ -121,8 +121,12 @@ def _discrete_findings(tally: Tally, min_snr: float) -> Iterator[_Finding]:
             yield _unequal("equal", count, unequal, 2 * MAX_UNEQUAL, " of one sample")
 
 
+def divergence_limit(min_snr: float) -> float:
+    return float(DIVERGENCE_AT_0_DB * 10 ** (-min_snr / 10))
+
+
 def _divergence_findings(tally: Tally, min_snr: float) -> tuple[dict[str, float], list[_Finding]]:
-    mean, most = float(np.concatenate(tally.divergences).mean()), DIVERGENCE_AT_0_DB * 10 ** (-min_snr / 10)
+    mean, most = float(np.concatenate(tally.divergences).mean()), divergence_limit(min_snr)
     worst = max(float(one.mean()) for one in tally.divergences)
     findings = [
         _Finding(

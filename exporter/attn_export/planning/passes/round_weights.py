@@ -33,10 +33,7 @@ def _rounded(projection: Projection, recipe: Recipe) -> Stored:
         return rounded
     # Vocabularies start with their frequent tokens, which cause most of the error. They get four more bits.
     first = slice(projection.kernel.shape[1] // FREQUENT_PART)
-    left = (
-        projection.kernel[:, first]
-        - replace(projection, weights=rounded).columns(first).weights.dequantized()
-    )
+    left = projection.kernel[:, first] - rounded.columns(first).dequantized()
     remainder = round_kernel(Stored(rounded.site, np.pad(left, ((0, 0), (0, 1)))), second, 4, False)
     return replace(rounded, remainder=remainder if remainder.group else None)
 

@@ -86,6 +86,12 @@ def language_model(checkpoint: Checkpoint, decoder: Decoder, options: Options) -
     checkpoint.require_all_read(checkpoint.family.unused)
     longest = min(signature.lengths[-1], WHOLE_TOKENS) if signature.only_streams else None
     no_text = "The checkpoint has no tokenizer.json, so the bundle takes ids only, and cannot `generate`."
+    notes = unapplied_settings(checkpoint) if tokenizer else (no_text,)
+    if not options.lengths and signature.lengths[-1] < decoder.context:
+        notes += (
+            f"The context is {signature.lengths[-1]:,} tokens, of the checkpoint's {decoder.context:,}. "
+            "--seq-len sets another.",
+        )
     return Original(
         stem_of(checkpoint.name),
         checkpoint.description(len(model.blocks), decoder.width),
@@ -93,7 +99,7 @@ def language_model(checkpoint: Checkpoint, decoder: Decoder, options: Options) -
         lambda inputs: {LOGITS: model.logits(model.hidden(inputs[IDS]))},
         signature,
         task=task,
-        notes=unapplied_settings(checkpoint) if tokenizer else (no_text,),
+        notes=notes,
         tokenizer=definition,
         read_text=partial(texts.running, tokenizer, longest or signature.lengths[-1]) if tokenizer else None,
         longest_sample=longest,
