@@ -8,7 +8,7 @@ from typing import Any
 
 import attn_runtime
 from benchmarks.corpus import sentences
-from benchmarks.decoders import FILES, MODELS, exported
+from benchmarks.decoders import MODELS, exported, files_of
 from benchmarks.decoding_worker import LlamaCpp
 from benchmarks.tables import Row
 
@@ -104,7 +104,7 @@ def chat() -> list[Row]:
     asked = [f"{passage}\n\n{question}" for passage, question in zip(_passages(), QUESTIONS, strict=True)]
     names = ("passage", "passage_no_drafts", "open", "open_no_drafts", "fifth_turn_ms", "first_turn_ms")
     for workload in MODELS:
-        for format, precision in FILES:
+        for format, precision in files_of(workload):
             model = attn_runtime.load(exported(workload, format, precision)[0], threads=1)
             figures = (*_rates(model, asked), *_rates(model, list(OPEN)), *_first_tokens(model))
             rows.append(

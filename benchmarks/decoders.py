@@ -25,9 +25,14 @@ from benchmarks.tables import Row
 from benchmarks.workloads import BUILD, Workload
 
 MODELS = [Workload(f"SmolLM2-{size}", f"HuggingFaceTB/SmolLM2-{size}-Instruct") for size in ("135M", "360M")]
-FILES, PEERS = (("tflite", "int8"), ("tflite", "int4"), ("onnx", "int8")), ("Q8_0", "Q4_0")
+PEERS = ("Q8_0", "Q4_0")
 WORKER = "benchmarks.decoding_worker"
 PASSAGES, PASSAGE_TOKENS, PROMPT_TOKENS = 4, 512, 128
+
+
+def files_of(workload: Workload) -> list[tuple[str, str]]:
+    onnx = [("onnx", "int8")] if workload is MODELS[0] else []
+    return [("tflite", "int8"), ("tflite", "int4"), *onnx]
 
 
 def exported(workload: Workload, format: str, precision: str) -> tuple[Path, Row]:
@@ -53,7 +58,7 @@ def _contenders(workload: Workload) -> Iterator[tuple[str, Row]]:
     """The worker's name for each, and its row."""
     from benchmarks import llama_peer
 
-    for format, precision in FILES:
+    for format, precision in files_of(workload):
         path, cost = exported(workload, format, precision)
         yield str(path), {"model": workload.name, "file": f"{format} {precision}", **cost}
     for kind in PEERS:

@@ -29,7 +29,9 @@ def test_the_main_job_is_quiet_and_says_what_to_do_next(tmp_path, format):
     assert process.returncode == 0
     assert process.stderr.splitlines() == [
         "Reading the source",
+        "Tracing the model",
         "Calibrating",
+        "Running the original",
         "Planning int8",
         "Converting",
         "Verifying",
