@@ -9,6 +9,7 @@ import pytest
 
 import attn_runtime
 from attn_export import pipeline
+from attn_export.bundle.result import result_text
 from attn_export.formats.stand_ins import packed_columns
 from attn_export.options import Options
 from attn_export.planning.diagnostics import with_rounded
@@ -41,6 +42,7 @@ def test_the_context_is_the_checkpoints_own_and_right_past_what_the_export_judge
     result = export(folder, format=format)
     stream, given = attn_runtime.load(result.bundle).stream(), ids(1, 3000)
     assert stream.limit == 8192
+    assert "threshold 80 dB (a KL divergence of 1.6e-07)" in result_text(result)
     assert "The context is 8,192 tokens, of the checkpoint's 32,768" in result.notes[-1]
     expected = open_source(folder, Options(), None).expected(given)["logits"]
     assert snr(expected[:, -1:], stream.advance(given)["logits"]) > 80

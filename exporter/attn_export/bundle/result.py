@@ -107,7 +107,8 @@ def _model_text(model: ModelResult, origin: str) -> str:
     lines = [
         f"{'PASS' if model.parity.passed else 'FAIL'}  {model.file}, {model.name}, "
         f"{size_text(model.bytes)}: "
-        f"{model.parity.samples} held-out samples ({origin}), {display.threshold_text(model.parity, model.min_snr)}",
+        f"{model.parity.samples} held-out samples ({origin}), "
+        f"{display.threshold_text(model.parity, model.min_snr)}",
         display.parity_text(model.parity),
     ]
     if model.score:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from attn_runtime.commands.doctor import Diagnosis
     from attn_runtime.commands.tuner import TuneResult
     from attn_runtime.verify.device_check import CheckResult
-    from attn_runtime.verify.parity import Parity, divergence_limit
+    from attn_runtime.verify.parity import Parity
 
 
 def show(result: Any, as_text: Callable[[Any], str], as_json: bool) -> None:
@@ -56,6 +56,8 @@ def parity_text(parity: Parity, drift: dict[str, float] | None = None) -> str:
 
 
 def threshold_text(parity: Parity, min_snr: float) -> str:
+    from attn_runtime.verify.parity import divergence_limit  # it needs numpy, which `doctor` may not have
+
     meaning = (
         f" (a KL divergence of {divergence_limit(min_snr):.2g})" if "kl_divergence" in parity.task else ""
     )
