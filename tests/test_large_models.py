@@ -15,7 +15,7 @@ from attn_export.options import Options
 from attn_export.planning.diagnostics import with_rounded
 from attn_export.planning.planner import BASIS_PASSES, draft_plan, make_plan, recipes_for, with_int8
 from attn_export.planning.sensitivity import rounding_costs
-from attn_export.quantize import spill
+from attn_export.quantize import rounding, spill
 from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import take_survey
 from attn_export.sources.hub.capacity import weight_count
@@ -139,6 +139,13 @@ def test_one_backward_pass_predicts_each_products_divergence(tmp_path):
     for name in ("tokens", "block0/attention/qkv", "block1/down"):
         assert 0.5 < costs[name] / 2 / divergence(rounded, name) < 2
     assert divergence(with_int8(draft, recipe, rounded, ["tokens"]), "tokens") < costs["tokens"] / 2 / 20
+
+
+def test_a_wide_input_gets_the_feedback_of_a_narrow_one(monkeypatch):
+    tokens = np.random.default_rng(0).standard_normal((20, 48), np.float32)
+    narrow = rounding.Feedback.of(tokens.T @ tokens)
+    monkeypatch.setattr(rounding, "_WIDE", 1)
+    np.testing.assert_allclose(rounding.Feedback.of(tokens.T @ tokens).shares, narrow.shares, atol=1e-3)
 
 
 def test_int4_gives_int8_to_the_layer_that_matters(export):

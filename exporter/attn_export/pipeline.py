@@ -28,6 +28,7 @@ from attn_export.sites.survey import take_survey
 from attn_export.sources.loader import open_source
 from attn_export.streaming.entries import with_stream
 from attn_export.validation.spool import Validation
+from attn_runtime.device import system
 
 
 def run(
@@ -51,9 +52,11 @@ def run(
         calibration = calibrate(survey, data, options, progress)
         unrounded = draft_plan(survey, calibration.seen)
         progress.say("Running the original")
+        system.release_free_memory()  # TensorFlow leaves hundreds of megabytes of freed tensors behind
         draft = draft_bundle(options, origin, survey, calibration.split, unrounded)
 
         def build(asked: Recipe) -> Candidate:
+            system.release_free_memory()
             attempts = (
                 integer.attempts(survey, unrounded, asked, calibration.samples, progress)
                 if calibration.samples

@@ -14,6 +14,7 @@ from attn_export.sites.dialect import Dialect
 from attn_export.sites.survey import Survey
 from attn_runtime.arrays import Arrays
 from attn_runtime.bundle.signature import Role, TensorSpec
+from attn_runtime.device import system
 
 LOGIT_POSITIONS = 48
 
@@ -34,7 +35,7 @@ class _Probe(Dialect):
 
         @tf.custom_gradient  # a tape would keep a copy of every kernel
         def product(x: Tensor, handle: Tensor) -> Tensor:
-            y = Dialect().project(x, projection, keep)
+            y = Dialect().project(tf.stop_gradient(x), projection, keep)
 
             def backward(gradient: Tensor) -> Tensor:
                 gradient = tf.convert_to_tensor(gradient)
@@ -81,6 +82,7 @@ def rounding_costs(
     lowered = survey.lowered(exact, probe)
 
     def forward_and_back(inputs: Tensors) -> Tensors:
+        system.release_free_memory()  # the tape holds every activation
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(probe.handle)
             outputs = lowered(inputs)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+import scipy.linalg
 
 from attn_export.quantize.matrices import damped, slabs
 from attn_export.quantize.plan import Stored
@@ -14,6 +15,7 @@ MAX_PAIR_SUM = 128  # 255 * 128 fits, whatever the activations are
 GROUP = 32  # int4 weights that share a scale; the fewest that XNNPACK takes
 _PANEL, _STRIP = 256, 16  # rows whose feedback is applied in one matrix product
 _COLUMN_CLIPS, _GROUP_CLIPS = np.linspace(0.4, 1.0, 13), np.linspace(0.82, 1.06, 5)
+_WIDE = 4096
 _HALF = np.finfo(np.float16)
 
 
@@ -67,6 +69,13 @@ def group_size(kernel: Array) -> int | None:
     return GROUP if fits and len(kernel) % GROUP == 0 else None
 
 
+def _cholesky(matrix: Array) -> Array:
+    """NumPy's takes seven times a float32 matrix's memory. SciPy's threads slow it down on small ones."""
+    if len(matrix) < _WIDE:
+        return np.linalg.cholesky(matrix)
+    return np.asarray(scipy.linalg.cholesky(matrix.T, overwrite_a=True, check_finite=False).T)
+
+
 class Feedback(NamedTuple):
     order: Array  # of the rows
     shares: Array  # unit lower triangular: how much of each earlier row's error a row takes up
@@ -75,9 +84,8 @@ class Feedback(NamedTuple):
     def of(cls, covariance: Array) -> Feedback:
         """GPTQ's LDL form, which needs one Cholesky factor of the input covariance and no inverse."""
         backwards = np.argsort(-np.diag(covariance), kind="stable")[::-1]
-        factor = np.linalg.cholesky(damped(covariance.take(backwards, 0).take(backwards, 1), 0.01))[
-            ::-1, ::-1
-        ]
+        matrix = damped(covariance.take(backwards, 0).take(backwards, 1), 0.01)
+        factor = _cholesky(matrix)[::-1, ::-1]
         return cls(backwards[::-1], np.ascontiguousarray((factor / np.diag(factor)).T, np.float32))
 
 

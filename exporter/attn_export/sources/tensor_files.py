@@ -90,6 +90,12 @@ def hdf5_datasets(file: Path | IO[bytes], stack: ExitStack) -> dict[str, Any]:
     }
 
 
+def _read_safetensor(path: Path, name: str) -> Array:
+    """Opened anew, as what has been read stays in memory for as long as the file is open."""
+    with safetensors.safe_open(path, "numpy") as opened:
+        return np.asarray(opened.get_tensor(name))
+
+
 @contextmanager
 def open_tensors(*paths: Path) -> Iterator[TensorFile]:
     readers: dict[str, Callable[[], Any]] = {}
@@ -98,7 +104,7 @@ def open_tensors(*paths: Path) -> Iterator[TensorFile]:
             with _explained(str(path)):
                 if path.suffix.lower() == ".safetensors":
                     opened: Any = stack.enter_context(safetensors.safe_open(path, "numpy"))
-                    readers |= {name: partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118
+                    readers |= {name: partial(_read_safetensor, path, name) for name in opened.keys()}  # noqa: SIM118
                 elif path.suffix.lower() == ".npz":
                     if not zipfile.is_zipfile(path):
                         raise ValueError("it is pickled, cut short or not an archive")

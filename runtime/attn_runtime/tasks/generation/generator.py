@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from attn_runtime.bundle.generation import Generation
+from attn_runtime.device import system
 from attn_runtime.errors import AttnError, ContextOverflowError
 from attn_runtime.runner import Runner
 from attn_runtime.tasks.generation.chat import Chat, ChatOptions, Encoded, Messages
@@ -24,6 +25,8 @@ class TextGenerator:
     def __init__(self, runner: Runner, task: Generation, tokenizer: Tokenizer) -> None:
         self._task, self._tokenizer = task, tokenizer
         self._most_drafts = runner.step_runner().outputs_at_once - 1
+        if "int4" in runner.variant.sites.values() and not system.describe().dot_product:
+            self._most_drafts = min(self._most_drafts, 2)  # on AVX2, a fourth row doubles the products' time
         self._context, self._size = runner.signature.lengths[-1], runner.signature.inputs[0].limit or 0
         self._prefixes = Prefixes(runner.stream, self._context)
 
