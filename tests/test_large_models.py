@@ -81,7 +81,7 @@ def test_the_config_tells_the_number_of_weights(tmp_path, name):
     ("precision", "free", "said"),
     [
         ("float32", 64e9, r"a file of 4\.\d GB, and the format's limit is 2.1 GB. Use --int8 or --int4, or"),
-        ("int8", 4e9, r"GB of memory, and 4.0 GB are free. Use a model of up to 39\dM parameters"),
+        ("int8", 4e9, r"GB of memory, and 4.0 GB are free. Use a model of up to 24\dM parameters"),
     ],
 )
 def test_what_cannot_fit_is_refused_before_the_weights_are_read(

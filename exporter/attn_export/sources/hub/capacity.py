@@ -14,7 +14,7 @@ MAX_FILE_BYTES = 2 << 30
 # All measured, in bytes. While it is written, a file is in memory several times.
 IN_FILE = {"float32": 4.0, "fp16": 2.0, "int8": 1.02, "int4": 0.63}  # for each weight
 FILE_COPIES = {"tflite": 2, "onnx": 4}
-FIXED_MEMORY, ORIGINAL, ON_DISK = 1.6e9, 4, 8
+FIXED_MEMORY, ORIGINAL, ON_DISK = 2.5e9, 4, 8
 
 
 def _branch_weights(branch: Attention | MLP, width: int) -> int:
@@ -33,9 +33,14 @@ def weight_count(decoder: Decoder, vocabulary: int) -> int:
 def _shortage(weights: float, precision: str, format: str) -> tuple[str, float] | None:
     """What there is too little of, and how many weights would fit everything."""
     each, memory, disk = IN_FILE[precision], system.available_memory(), shutil.disk_usage(gettempdir()).free
-    limits = [
+    limits = [  # int4 is planned in int8's room
         (0, each, MAX_FILE_BYTES, "a file of {} GB, and the format's limit is {} GB"),
-        (FIXED_MEMORY, ORIGINAL + FILE_COPIES[format] * each, memory, "{} GB of memory, and {} GB are free"),
+        (
+            FIXED_MEMORY,
+            ORIGINAL + FILE_COPIES[format] * max(each, IN_FILE["int8"]),
+            memory,
+            "{} GB of memory, and {} GB are free",
+        ),
         (0, ON_DISK, disk, "{} GB in the temporary folder (TMPDIR), and {} GB are free"),
     ]
     for fixed, rate, room, said in limits:
